@@ -1,0 +1,1 @@
+"""Times gpulosses beside its peers. Run `python -m benchmarks --help`."""

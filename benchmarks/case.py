@@ -1,0 +1,42 @@
+"""What a family of losses provides to be benchmarked."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from benchmarks.floor import Work
+
+OURS = "gpulosses"
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A scalar loss of the case's inputs. Its value and gradient in the first input are timed.
+
+    Attributes:
+        framework: whose arrays `loss` takes. It is compiled by `jax.jit` or `torch.compile`.
+        is_peer: whether speed-ups count against it. Our own variants are not peers.
+    """
+
+    name: str
+    framework: Literal["jax", "torch"]
+    loss: Callable[..., Any]
+    is_peer: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One problem. It is sent to other processes, so its functions must be picklable.
+
+    Attributes:
+        contenders: the first is named `OURS`, and the others must agree with it.
+        tolerance: the relative error, in value and in gradient norm, that counts as agreement.
+    """
+
+    name: str
+    make_inputs: Callable[[], tuple[np.ndarray, ...]]
+    contenders: tuple[Contender, ...]
+    work: Work
+    tolerance: float

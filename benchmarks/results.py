@@ -1,0 +1,93 @@
+"""Saved results: how they are put together, read back and shown."""
+
+import datetime
+import importlib.metadata
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.case import Case, Contender
+from benchmarks.floor import floor
+
+FORMAT_VERSION = 1
+Results = dict[str, Any]
+
+_PACKAGES = {"gpulosses", "jax", "jaxlib", "optax", "torch", "triton"}
+
+
+def new_results(jobs: int) -> Results:
+    installed = {dist.name: dist.version for dist in importlib.metadata.distributions()}
+    versions = {name: installed[name] for name in sorted(_PACKAGES & installed.keys())}
+    return {
+        "format_version": FORMAT_VERSION,
+        "date": datetime.date.today().isoformat(),
+        "versions": {"python": platform.python_version(), **versions},
+        "compile_jobs": jobs,
+        "rows": [],
+    }
+
+
+def make_row(
+    case: Case, contender: Contender, figures: dict[str, Any], outputs: Any, our_outputs: Any
+) -> dict[str, Any]:
+    row = {"case": case.name, "contender": contender.name, "is_peer": contender.is_peer, **figures}
+    if outputs is not None:
+        row["floor_us"], row["floor_unit"] = floor(case.work, row["device"]) or (None, None)
+    if outputs is not None and our_outputs is not None:
+        pairs = zip(outputs, our_outputs, strict=True)
+        errors = [np.linalg.norm(theirs - ours) / np.linalg.norm(ours) for theirs, ours in pairs]
+        row["difference"] = float(np.max(errors))
+        row["agrees"] = row["difference"] <= case.tolerance
+    return row
+
+
+def save(results: Results, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+def load(path: Path) -> Results:
+    results = json.loads(path.read_bytes())
+    if not isinstance(results, dict) or results.get("format_version") != FORMAT_VERSION:
+        raise ValueError(f"{path} does not hold benchmark results of format {FORMAT_VERSION}.")
+    return results
+
+
+def table(results: Results) -> str:
+    """Markdown. Speed-ups compare device time, or wall time where there is no GPU."""
+    rows = results["rows"]
+    devices = ", ".join(sorted({row["device"] for row in rows if "device" in row}))
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    lines = [
+        f"{devices}; {versions}; {results['date']}",
+        "",
+        "| Case | Contender | Device µs | Wall µs | Scratch MiB | Compile s | × floor "
+        "| Difference | Speed-up |",
+        "|---|---|--:|--:|--:|--:|--:|--:|--:|",
+    ]
+    for row in rows:
+        peers = [r for r in rows if r["case"] == row["case"] and r["is_peer"] and r.get("agrees")]
+        cells = [row["error"], *[""] * 6] if "error" in row else _cells(row, peers)
+        lines.append("| " + " | ".join([row["case"], row["contender"], *cells]) + " |")
+    return "\n".join(lines)
+
+
+def _cells(row: dict[str, Any], peers: list[dict[str, Any]]) -> list[str]:
+    def time(row: dict[str, Any]) -> float:
+        return row["device_us"] or row["wall_us"]
+
+    def show(value: float | None, style: str) -> str:
+        return "" if value is None else format(value, style)
+
+    return [
+        show(row["device_us"], ",.0f"),
+        show(row["wall_us"], ",.0f"),
+        show(row["scratch_bytes"] and row["scratch_bytes"] / 2**20, ",.1f"),
+        show(row["compile_s"], ".1f"),
+        show(row["floor_us"] and time(row) / row["floor_us"], ".1f"),
+        show(row.get("difference") or None, ".0e") + ("" if row.get("agrees", True) else " (!)"),
+        f"{min(map(time, peers)) / time(row):.1f}" if peers and not row["is_peer"] else "",
+    ]

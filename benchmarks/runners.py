@@ -1,0 +1,138 @@
+"""Compiles and measures one contender, in JAX or in PyTorch."""
+
+import collections
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.case import Case, Contender
+
+# Calls rotate among copies of the inputs, up to this size, so that the L2 cache cannot hold them.
+_ROTATED_BYTES, _MAX_COPIES = 128 * 2**20, 8
+_REPEATS, _SECONDS_PER_REPEAT, _MAX_CALLS = 7, 0.05, 100
+
+
+class _Jax:
+    def __init__(self, loss: Callable[..., Any], inputs: Iterable[tuple[np.ndarray, ...]]) -> None:
+        self.inputs = jax.block_until_ready([jax.device_put(arrays) for arrays in inputs])
+        self.device = jax.devices()[0].device_kind
+        self._loss = loss
+
+    def compile(self) -> None:
+        self.call = jax.jit(jax.value_and_grad(self._loss)).lower(*self.inputs[0]).compile()
+
+    def wait(self, result: Any) -> None:
+        jax.block_until_ready(result)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+    def scratch_bytes(self) -> int | None:
+        analysis: Any = self.call.memory_analysis()
+        return analysis.temp_size_in_bytes
+
+    def kernel_events(self, run: Callable[[], Any]) -> list[tuple[str, float]]:
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder):
+                run()
+            [path] = Path(folder).rglob("*.xplane.pb")
+            profile = jax.profiler.ProfileData.from_file(str(path))
+        planes = (plane for plane in profile.planes if plane.name.startswith("/device:GPU"))
+        streams = (line for plane in planes for line in plane.lines if "Stream" in line.name)
+        return [(event.name, event.duration_ns / 1e3) for line in streams for event in line.events]
+
+
+class _Torch:
+    def __init__(self, loss: Callable[..., Any], inputs: Iterable[tuple[np.ndarray, ...]]) -> None:
+        import torch  # pyright: ignore[reportMissingImports]
+
+        torch.set_float32_matmul_precision("high")  # tf32, which is JAX's default.
+        self._torch, self._loss = torch, torch.compile(loss, dynamic=False)
+        self._on_gpu = torch.cuda.is_available()
+        self.device = torch.cuda.get_device_name() if self._on_gpu else "cpu"
+        target = "cuda" if self._on_gpu else "cpu"
+        self.inputs = [[torch.tensor(x, device=target) for x in arrays] for arrays in inputs]
+
+    def compile(self) -> None:
+        """It happens in the first call."""
+
+    def call(self, first: Any, *rest: Any) -> tuple[Any, Any]:
+        value = self._loss(first.requires_grad_(), *rest)
+        return value, self._torch.autograd.grad(value, first)[0]
+
+    def wait(self, result: Any) -> None:
+        if self._on_gpu:
+            self._torch.cuda.synchronize()
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array.detach().cpu().numpy()
+
+    def scratch_bytes(self) -> int | None:
+        if not self._on_gpu:
+            return None
+        cuda = self._torch.cuda
+        cuda.reset_peak_memory_stats()
+        before = cuda.memory_allocated()
+        _, gradient = self.call(*self.inputs[0])
+        return cuda.max_memory_allocated() - before - gradient.nbytes
+
+    def kernel_events(self, run: Callable[[], Any]) -> list[tuple[str, float]]:
+        profiler = self._torch.profiler
+        with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
+            run()
+        on_gpu = self._torch.autograd.DeviceType.CUDA
+        events = profile.events() or []
+        return [(event.name, event.device_time) for event in events if event.device_type == on_gpu]
+
+
+class Runner:
+    """Compiles a contender when made. `measure` then needs the device to itself."""
+
+    def __init__(self, case: Case, contender: Contender) -> None:
+        inputs = case.make_inputs()
+        copies = min(_MAX_COPIES, -(-_ROTATED_BYTES // sum(x.nbytes for x in inputs)))
+        framework = {"jax": _Jax, "torch": _Torch}[contender.framework]
+        self._framework = framework(contender.loss, [inputs] * copies)
+        start = time.perf_counter()
+        self._framework.compile()
+        self._run(1)
+        self._compile_seconds = time.perf_counter() - start
+
+    def outputs(self) -> list[np.ndarray]:
+        return [self._framework.to_numpy(array) for array in self._run(1)]
+
+    def measure(self) -> dict[str, Any]:
+        calls = max(1, min(_MAX_CALLS, round(_SECONDS_PER_REPEAT / self._seconds_per_call(2))))
+        wall = [1e6 * self._seconds_per_call(calls) for _ in range(_REPEATS)]
+        kernels = collections.Counter()
+        if self._framework.device != "cpu":
+            for name, microseconds in self._framework.kernel_events(lambda: self._run(calls)):
+                kernels[name] += microseconds / calls
+        return {
+            "device": self._framework.device,
+            "device_us": kernels.total() or None,
+            "wall_us": statistics.median(wall),
+            "wall_us_range": [min(wall), max(wall)],
+            "scratch_bytes": self._framework.scratch_bytes(),
+            "compile_s": self._compile_seconds,
+            "slowest_kernels_us": {name[:60]: round(us, 1) for name, us in kernels.most_common(6)},
+        }
+
+    def _run(self, calls: int) -> Any:
+        result = None
+        for inputs in itertools.islice(itertools.cycle(self._framework.inputs), calls):
+            result = self._framework.call(*inputs)
+        self._framework.wait(result)
+        return result
+
+    def _seconds_per_call(self, calls: int) -> float:
+        start = time.perf_counter()
+        self._run(calls)
+        return (time.perf_counter() - start) / calls

@@ -1,0 +1,71 @@
+"""Gives each contender a process and a time limit: a compiler can hang or run out of memory."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from benchmarks.case import Case, Contender
+from benchmarks.runners import Runner
+
+Outcome = tuple[dict[str, Any], Any]
+
+
+def run_all(
+    entries: Sequence[tuple[Case, Contender]], jobs: int, timeout: float
+) -> Iterator[Outcome]:
+    """Yields each entry's figures and outputs. `jobs` compile at once; each is timed alone."""
+    for first in range(0, len(entries), jobs):
+        with tempfile.TemporaryDirectory() as cache:
+            workers = [_Worker(*entry, cache) for entry in entries[first : first + jobs]]
+            deadline = time.monotonic() + timeout
+            for worker in workers:
+                worker.receive(deadline, f"not compiled after {timeout:g} s")
+            for worker in workers:
+                yield worker.measure(timeout)
+
+
+class _Worker:
+    def __init__(self, case: Case, contender: Contender, cache: str) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, pipe = context.Pipe()
+        self._process = context.Process(target=_serve, args=(pipe, case, contender, cache))
+        self._process.start()
+        pipe.close()
+        self._error: str | None = None
+
+    def receive(self, deadline: float, if_late: str) -> Any:
+        try:
+            if self._pipe.poll(max(0, deadline - time.monotonic())):
+                return self._pipe.recv()
+            self._error = if_late
+        except EOFError:
+            self._error = "crashed"  # Its traceback is on stderr.
+        self._stop()
+
+    def measure(self, timeout: float) -> Outcome:
+        if not self._error:
+            self._pipe.send("measure")
+            outcome = self.receive(time.monotonic() + timeout, f"not timed after {timeout:g} s")
+            if outcome:
+                self._stop()
+                return outcome
+        return {"error": self._error}, None
+
+    def _stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+def _serve(pipe: Connection, case: Case, contender: Contender, cache: str) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    # An empty cache, so that compile time is that of a first run, and no pool to outlive us.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache, str(os.getpid()))
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    runner = Runner(case, contender)
+    pipe.send("compiled")
+    pipe.recv()
+    pipe.send((runner.measure(), runner.outputs()))

@@ -1,0 +1,1 @@
+"""Input rules and kernel dispatch, shared by every family of losses."""

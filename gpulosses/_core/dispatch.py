@@ -1,0 +1,126 @@
+"""Chooses between a kernel and its plain-JAX twin. This is the one place that knows hardware.
+
+The choice is made while lowering, the first moment at which the platform and the sharding are
+known. `lax.platform_dependent` would trace the kernel for everyone, CPU users included.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+Implementation = Literal["xla", "mosaic"] | None
+IMPLEMENTATIONS = (None, "xla", "mosaic")
+
+# Mosaic GPU's API changes between minor releases, so an untried one gets the XLA path.
+_OLDEST_JAX, _FIRST_UNTRIED_JAX = (0, 11, 2), (0, 13, 0)
+_HOPPER = "9.0"
+
+
+@dataclasses.dataclass(frozen=True)
+class Twins:
+    """One function from arrays to an array, written twice. Call it to run the faster.
+
+    Derivatives of any order are those of `reference`.
+
+    Attributes:
+        kernel: the Mosaic GPU form.
+        reference: the plain-JAX form.
+        implementation: the user's choice.
+        limitation: why the kernel cannot take these arguments, if it cannot.
+        kernel_is_faster: whether to pick the kernel when the user left the choice open.
+    """
+
+    kernel: Callable[..., Array]
+    reference: Callable[..., Array]
+    implementation: Implementation
+    limitation: str | None = None
+    kernel_is_faster: bool = True
+
+    def __call__(self, *args: Array) -> Array:
+        obstacle = self.limitation or jax_obstacle()
+        if self.implementation == "mosaic":
+            if obstacle:
+                raise _cannot_run(obstacle)
+        elif self.implementation == "xla" or obstacle or not self.kernel_is_faster:
+            return self.reference(*args)
+        return _twins_p.bind(*args, twins=self)
+
+
+def jax_obstacle() -> str | None:
+    if _OLDEST_JAX <= jax.__version_info__ < _FIRST_UNTRIED_JAX:
+        return None
+    return f"the kernels need jax 0.11.2 to 0.12, and this is jax {jax.__version__}"
+
+
+def _cannot_run(obstacle: str) -> ValueError:
+    return ValueError(
+        f'implementation="mosaic" cannot run: {obstacle}. '
+        "Pass implementation=None to fall back to XLA."
+    )
+
+
+def _cuda_obstacle(context: Any) -> str | None:
+    axes = context.axis_context
+    if hasattr(axes, "manual_axes"):
+        sizes = axes.mesh.shape
+        partitioned = any(sizes[name] > 1 for name in sizes if name not in axes.manual_axes)
+    else:
+        partitioned = axes.num_devices > 1
+    if partitioned:
+        return "a kernel cannot be partitioned over devices, except by `jax.shard_map`"
+    # Exporting for CUDA from a host with no GPU sees no card here, and targets Hopper.
+    for device in jax.local_devices(backend=context.backend):
+        if device.platform == "gpu" and device.compute_capability != _HOPPER:
+            return f"the kernels need a Hopper GPU (H100, H200), not {device.device_kind}"
+    return None
+
+
+def _lower(ctx: Any, *args: Any, twins: Twins, obstacle: str | None) -> Any:
+    if obstacle and twins.implementation == "mosaic":
+        raise _cannot_run(obstacle)
+    chosen = twins.reference if obstacle else twins.kernel
+    return mlir.lower_fun(chosen, multiple_results=False)(ctx, *args)
+
+
+def _lower_for_cuda(ctx: Any, *args: Any, twins: Twins) -> Any:
+    return _lower(ctx, *args, twins=twins, obstacle=_cuda_obstacle(ctx.module_context))
+
+
+def _lower_elsewhere(ctx: Any, *args: Any, twins: Twins) -> Any:
+    platforms = " and ".join(ctx.module_context.platforms)
+    obstacle = f"the kernels need an NVIDIA GPU, and this computation is for {platforms}"
+    return _lower(ctx, *args, twins=twins, obstacle=obstacle)
+
+
+def _evaluate(*args: Array, twins: Twins) -> Array:
+    # Every loss is jitted inside, so only `jax.disable_jit` leads here.
+    with jax.disable_jit(False):
+        return jax.jit(twins)(*args)
+
+
+def _abstract_eval(*avals: Any, twins: Twins) -> Any:
+    return jax.make_jaxpr(twins.reference)(*avals).out_avals[0]
+
+
+def _jvp(primals: Any, tangents: Any, *, twins: Twins) -> tuple[Array, Array]:
+    tangents = tuple(map(ad.instantiate_zeros, tangents))
+    return twins(*primals), jax.jvp(twins.reference, tuple(primals), tangents)[1]
+
+
+def _batch(args: Any, axes: Any, *, twins: Twins) -> tuple[Array, int]:
+    kernel, reference = (jax.vmap(f, tuple(axes)) for f in (twins.kernel, twins.reference))
+    return dataclasses.replace(twins, kernel=kernel, reference=reference)(*args), 0
+
+
+_twins_p = Primitive("gpulosses_twins")
+_twins_p.def_impl(_evaluate)
+_twins_p.def_abstract_eval(_abstract_eval)
+ad.primitive_jvps[_twins_p] = _jvp
+batching.primitive_batchers[_twins_p] = _batch
+mlir.register_lowering(_twins_p, _lower_elsewhere)
+mlir.register_lowering(_twins_p, _lower_for_cuda, platform="cuda")

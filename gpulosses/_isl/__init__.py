@@ -1,0 +1,1 @@
+"""The invariant statistical loss."""

@@ -1,0 +1,129 @@
+"""Rank histograms along many directions: the temperature, the dispatch and the custom VJP.
+
+Both back ends work on gaps, `fake - real`. Subtracting before projecting keeps a large common
+offset out of the low-precision matrix products.
+"""
+
+import dataclasses
+import functools
+import importlib
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from gpulosses._core.dispatch import Implementation, Twins
+from gpulosses._core.inputs import compute_dtype
+from gpulosses._isl import xla
+
+Histogram = Literal["exact", "rbf"]
+HISTOGRAMS = ("exact", "rbf")
+
+_RBF_WIDTH = 0.1
+_TEMPERATURE_PER_GAP = 0.1
+_MAX_KERNEL_FAKES = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backend:
+    """Runs a function that `_isl.xla` and `_kernels.isl` both define, in the faster form."""
+
+    histogram: Histogram
+    implementation: Implementation
+    # Held here because the backward pass and the kernels are traced later, perhaps after the
+    # user's `jax.default_matmul_precision` block has ended.
+    precision: str
+
+    def __call__(self, name: str, gaps: Array, directions: Array, *args: Array) -> Array:
+        rbf_width = _RBF_WIDTH if self.histogram == "rbf" else None
+        options = {"rbf_width": rbf_width, "precision": self.precision}
+
+        def kernel(*arrays: Array) -> Array:
+            module = importlib.import_module("gpulosses._kernels.isl")
+            return getattr(module, name)(*arrays, **options)
+
+        reference = functools.partial(getattr(xla, name), **options)
+        twins = Twins(kernel, reference, self.implementation, _kernel_limitation(gaps))
+        return twins(gaps, directions, *args)
+
+
+def _kernel_limitation(gaps: Float[Array, "N K dim"]) -> str | None:
+    if gaps.dtype != jnp.float32:
+        return f"the ISL kernels compute in float32, and the inputs are {gaps.dtype}"
+    if gaps.shape[1] > _MAX_KERNEL_FAKES:
+        return f"the ISL kernels take K up to {_MAX_KERNEL_FAKES}, and K is {gaps.shape[1]}"
+    return None
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def sliced_histograms(
+    fake: Array,
+    real: Array,
+    directions: Array | None,
+    temperature: Array | None,
+    histogram: Histogram,
+    implementation: Implementation,
+) -> Float[Array, "directions bins"]:
+    """One normalised histogram a direction. `directions=None` stands for scalar samples."""
+    if directions is None:
+        directions = jnp.ones((1, 1), jnp.float32)
+    dtype = compute_dtype(fake, real, directions)
+    fake = fake.astype(dtype).reshape(*fake.shape[:2], -1)
+    real = real.astype(dtype).reshape(len(real), -1)
+    directions = directions.astype(dtype).reshape(len(directions), -1)
+    precision = jax.config.jax_default_matmul_precision or "default"  # pyright: ignore
+    backend = _Backend(histogram, implementation, precision)
+
+    if temperature is None:
+        temperatures = _automatic_temperatures(backend, fake, real, directions)
+    else:
+        valid = jnp.where(temperature > 0, temperature.astype(dtype), jnp.nan)
+        temperatures = jnp.full(len(directions), valid, dtype)
+    temperatures = jnp.maximum(temperatures, jnp.finfo(dtype).tiny)
+
+    # `custom_vjp` rules out forward mode, so "xla" lets JAX differentiate the blocks itself.
+    bin_sums = _bin_sums if implementation == "xla" else _bin_sums_with_vjp
+    sums = bin_sums(backend, fake, real, directions, temperatures)
+    return sums / jnp.sum(sums, axis=1, keepdims=True)
+
+
+def _gaps(fake: Float[Array, "N K dim"], real: Float[Array, "N dim"]) -> Float[Array, "N K dim"]:
+    """Infinite gaps become huge ones, so that a zero weight or slope times them is 0."""
+    huge = jnp.finfo(fake.dtype).max / 4
+    return jnp.clip(fake - real[:, None], -huge, huge)
+
+
+def _automatic_temperatures(
+    backend: _Backend, fake: Array, real: Array, directions: Array
+) -> Float[Array, " directions"]:
+    """A share of the geometric mean of the projected gaps, leaving out ties and infinities."""
+    gaps, directions = lax.stop_gradient((_gaps(fake, real), directions))
+    log2_sums, counts = backend("log_gap_sums", gaps, directions).T
+    return _TEMPERATURE_PER_GAP * jnp.exp2(log2_sums / jnp.maximum(counts, 1))
+
+
+def _bin_sums(
+    backend: _Backend, fake: Array, real: Array, directions: Array, temperatures: Array
+) -> Float[Array, "directions bins"]:
+    return backend("bin_sums", _gaps(fake, real), directions, temperatures)
+
+
+def _forward(backend: _Backend, *arrays: Array) -> tuple[Array, tuple[Array, ...]]:
+    return _bin_sums(backend, *arrays), arrays
+
+
+def _backward(backend: _Backend, arrays: tuple[Array, ...], cotangent: Array) -> Any:
+    fake, real, directions, temperatures = arrays
+    # Two passes, so that XLA drops the one whose gradient nobody asked for.
+    args = (_gaps(fake, real), directions, temperatures, cotangent)
+    d_gaps = backend("gap_gradient", *args)
+    d_directions = backend("direction_gradient", *args)
+    # The sums depend on the last two only through `directions / temperatures`.
+    d_temperatures = -jnp.sum(d_directions * directions, axis=1) / temperatures
+    return d_gaps, -jnp.sum(d_gaps, axis=1), d_directions, d_temperatures
+
+
+_bin_sums_with_vjp = jax.custom_vjp(_bin_sums, nondiff_argnums=(0,))
+_bin_sums_with_vjp.defvjp(_forward, _backward)

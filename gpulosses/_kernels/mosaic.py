@@ -1,0 +1,86 @@
+"""What every kernel shares: how it is launched, and values with one entry a GPU thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import nvvm
+from jaxtyping import Array, Float
+
+LANES = 128
+MULTIPROCESSORS = 132  # On an H100 or H200. Only speed depends on it.
+LANE_LAYOUT = plgpu.Layout.WG_STRIDED((LANES,), vec_size=1)
+
+Lanes = Float[Array, "128"]
+
+
+def launch(
+    body: Callable[..., None],
+    name: str,
+    out_shape: tuple[int, ...],
+    num_blocks: int,
+    **scratch: Any,
+) -> Callable[..., Array]:
+    """A kernel with a float32 result, whose blocks are numbered by `block_index`.
+
+    Threads synchronise only where `body` calls `plgpu.commit_smem`.
+    """
+
+    def body_with_32_bit_indices(*refs: Any, **scratch_refs: Any) -> None:
+        with jax.enable_x64(False):
+            body(*refs, **scratch_refs)
+
+    return plgpu.kernel(
+        body_with_32_bit_indices,
+        out_type=jax.ShapeDtypeStruct(out_shape, jnp.float32),
+        scratch_types=scratch,
+        grid=(num_blocks,),
+        grid_names=("block",),
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            unsafe_no_auto_barriers=True,
+            # The default infers a layout for every value, which is slow on long unrolled bodies.
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+    )
+
+
+def block_index(row_length: int) -> tuple[Array, Array]:
+    """This block's row and column, when the blocks are laid out in rows."""
+    return divide(lax.axis_index("block"), row_length)
+
+
+def divide(index: Array, divisor: int) -> tuple[Array, Array]:
+    """`divmod` without the corrections for negative numbers."""
+    return lax.div(index, divisor), lax.rem(index, divisor)
+
+
+def load_lanes(ref: Any) -> Lanes:
+    return plgpu.load(ref, layout=LANE_LAYOUT, optimized=False)
+
+
+def zeros(shape: tuple[int, ...] = (LANES,), layout: Any = LANE_LAYOUT) -> Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+
+
+@plgpu.inline_mgpu(
+    arg_types=(LANE_LAYOUT,),
+    return_type=plgpu.ShapeDtypeStruct((LANES,), jnp.float32, layout=LANE_LAYOUT),
+)
+def reciprocal(_: Any, x: Any) -> Any:
+    """One instruction, right to 1 ulp. Pallas lowers `1 / x` to about ten."""
+    return x.foreach(lambda value, _: nvvm.rcp_approx_ftz_f(value), create_array=True)
+
+
+def pad_to(array: Array, *shape: int) -> Array:
+    return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+
+def share_out(count: int, max_shares: int) -> tuple[int, int]:
+    """Cuts `count` items into shares, none empty: their number, and the size of all but the last."""
+    size = -(-count // max(1, max_shares))
+    return -(-count // size), size

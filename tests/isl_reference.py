@@ -1,0 +1,67 @@
+"""ISL written straight from its definition, in float64, sharing no code with the package."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import xlogy
+
+DIVERGENCES = {
+    "l2": lambda q, u: jnp.sum((q - u) ** 2),
+    "l1": lambda q, u: jnp.sum(jnp.abs(q - u)),
+    "kl": lambda q, u: jnp.sum(xlogy(q, q / u)),
+    "js": lambda q, u: jnp.sum(xlogy(q, 2 * q / (q + u)) + u * jnp.log(2 * u / (q + u))) / 2,
+    "hellinger": lambda q, u: jnp.sum((jnp.sqrt(q) - u**0.5) ** 2) / 2,
+}
+
+
+def histogram_of(gaps, temperature, histogram):
+    """`gaps` is real - fake, of shape (N, K)."""
+    num_samples, num_fakes = gaps.shape
+    if temperature is None:
+        temperature = jax.lax.stop_gradient(0.1 * jnp.exp(jnp.mean(jnp.log(jnp.abs(gaps)))))
+    below = jax.nn.sigmoid(gaps / temperature)
+    if histogram == "rbf":
+        offsets = below.sum(1)[:, None] - jnp.arange(num_fakes + 1.0)[None]
+        weights = jnp.exp(-(offsets**2) / (2 * 0.1**2))
+    else:
+
+        def add_fake(law, p):
+            return law * (1 - p[:, None]) + jnp.roll(law, 1, axis=1) * p[:, None], None
+
+        certain_zero = jnp.zeros((num_samples, num_fakes + 1)).at[:, 0].set(1)
+        weights, _ = jax.lax.scan(add_fake, certain_zero, below.T)
+    return weights.sum(0) / weights.sum()
+
+
+def loss(fake, real, directions, temperature=None, histogram="exact", divergence="l2"):
+    def along(direction):
+        q = histogram_of((real[:, None] - fake) @ direction, temperature, histogram)
+        return DIVERGENCES[divergence](q, 1 / len(q))
+
+    return jnp.mean(jax.lax.map(jax.checkpoint(along), directions, batch_size=16))
+
+
+def in_float64(function, *args):
+    with jax.enable_x64():
+        args = jax.tree.map(lambda x: np.asarray(x, np.float64), args)
+        return jax.tree.map(np.asarray, jax.jit(function)(*args))
+
+
+def samples(num_samples, num_fakes, num_directions, dim, seed=0):
+    """Fakes a little off the real law, real samples and unit directions."""
+    rng = np.random.default_rng(seed)
+    fake = 1.2 * rng.normal(size=(num_samples, num_fakes, dim)) + 0.2
+    real = rng.normal(size=(num_samples, dim))
+    directions = rng.normal(size=(num_directions, dim))
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    return tuple(x.astype(np.float32) for x in (fake, real, directions))
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Compares each array of a pytree in relative norm. NaN never passes."""
+    leaves = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
+    for index, (ours, truth) in enumerate(leaves):
+        ours, truth = np.asarray(ours, np.float64), np.asarray(truth, np.float64)
+        assert ours.shape == truth.shape
+        error, size = np.linalg.norm(ours - truth), np.linalg.norm(truth)
+        assert error <= tolerance * size, f"array {index} is off by {error:.3g} in {size:.3g}"

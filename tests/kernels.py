@@ -1,0 +1,64 @@
+"""Runs the kernels without a GPU, in Pallas' interpreter."""
+
+import contextlib
+from unittest import mock
+
+import jax
+
+from gpulosses._core import dispatch
+
+OBSTACLE = dispatch.jax_obstacle()
+ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
+
+def lower_for_cuda(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@contextlib.contextmanager
+def interpreted():
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from gpulosses._kernels import mosaic
+
+    copy_out, wgmma = plgpu.copy_smem_to_gmem, plgpu.wgmma
+
+    def wgmma_from_anywhere(total, left, right):
+        def through_memory(staged):
+            staged[...] = left
+            plgpu.commit_smem()
+            wgmma(total, staged, right)
+
+        if isinstance(left, jax.Array):
+            pl.run_scoped(through_memory, plgpu.SMEM(left.shape, left.dtype))
+        else:
+            wgmma(total, left, right)
+
+    def copy_out_or_add(source, target, reduction_op=None):
+        def add(total, barrier):
+            plgpu.copy_gmem_to_smem(target, total, barrier)
+            plgpu.barrier_wait(barrier)
+            total[...] += source[...]
+            plgpu.commit_smem()
+            copy_out(total, target)
+            plgpu.wait_smem_to_gmem(0)
+
+        if reduction_op is None:
+            copy_out(source, target)
+        else:
+            assert reduction_op == "add"
+            pl.run_scoped(add, plgpu.SMEM(source.shape, source.dtype), plgpu.Barrier())
+
+    jax.clear_caches()
+    with (
+        plgpu.force_gpu_interpret_mode(),
+        # The interpreter's callbacks cannot run inside the dispatching primitive.
+        mock.patch.object(dispatch.Twins, "__call__", lambda self, *args: self.kernel(*args)),
+        # It also lacks these three instructions.
+        mock.patch.object(mosaic, "reciprocal", lambda x: 1 / x),
+        mock.patch.object(plgpu, "copy_smem_to_gmem", copy_out_or_add),
+        mock.patch.object(plgpu, "wgmma", wgmma_from_anywhere),
+    ):
+        yield
+    jax.clear_caches()
