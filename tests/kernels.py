@@ -20,7 +20,7 @@ def interpreted():
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from gpulosses._kernels import mosaic
+    from gpulosses._kernels import mosaic, tiles
 
     copy_out, wgmma = plgpu.copy_smem_to_gmem, plgpu.wgmma
 
@@ -55,8 +55,9 @@ def interpreted():
         plgpu.force_gpu_interpret_mode(),
         # The interpreter's callbacks cannot run inside the dispatching primitive.
         mock.patch.object(dispatch.Twins, "__call__", lambda self, *args: self.kernel(*args)),
-        # It also lacks these three instructions.
+        # It also lacks inline code and two forms of instructions.
         mock.patch.object(mosaic, "reciprocal", lambda x: 1 / x),
+        mock.patch.object(tiles, "load_repeated", lambda x, n, rows: x[...].repeat(n, 0)[:rows]),
         mock.patch.object(plgpu, "copy_smem_to_gmem", copy_out_or_add),
         mock.patch.object(plgpu, "wgmma", wgmma_from_anywhere),
     ):

@@ -1,13 +1,9 @@
-"""Rank histograms along many directions: the temperature, the dispatch and the custom VJP.
-
-Both back ends work on gaps, `fake - real`. Subtracting before projecting keeps a large common
-offset out of the low-precision matrix products.
-"""
+"""Rank histograms along many directions: the temperature, the dispatch and the custom VJP."""
 
 import dataclasses
 import functools
 import importlib
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +12,6 @@ from jaxtyping import Array, Float
 
 from gpulosses._core.dispatch import Implementation, Twins
 from gpulosses._core.inputs import compute_dtype
-from gpulosses._isl import xla
 
 Histogram = Literal["exact", "rbf"]
 HISTOGRAMS = ("exact", "rbf")
@@ -28,7 +23,7 @@ _MAX_KERNEL_FAKES = 64
 
 @dataclasses.dataclass(frozen=True)
 class _Backend:
-    """Runs a function that `_isl.xla` and `_kernels.isl` both define, in the faster form."""
+    """Calls a method of `Slices`, which `_isl.xla` and `_kernels.isl` both define."""
 
     histogram: Histogram
     implementation: Implementation
@@ -36,24 +31,26 @@ class _Backend:
     # user's `jax.default_matmul_precision` block has ended.
     precision: str
 
-    def __call__(self, name: str, gaps: Array, directions: Array, *args: Array) -> Array:
+    def __call__(self, method: str, *arrays: Array) -> Array:
         rbf_width = _RBF_WIDTH if self.histogram == "rbf" else None
-        options = {"rbf_width": rbf_width, "precision": self.precision}
 
-        def kernel(*arrays: Array) -> Array:
-            module = importlib.import_module("gpulosses._kernels.isl")
-            return getattr(module, name)(*arrays, **options)
+        def run(module: str, *arrays: Array) -> Array:
+            slices = importlib.import_module(module).Slices(*arrays[:3], rbf_width, self.precision)
+            return getattr(slices, method)(*arrays[3:])
 
-        reference = functools.partial(getattr(xla, name), **options)
-        twins = Twins(kernel, reference, self.implementation, _kernel_limitation(gaps))
-        return twins(gaps, directions, *args)
+        return Twins(
+            kernel=functools.partial(run, "gpulosses._kernels.isl"),
+            reference=functools.partial(run, "gpulosses._isl.xla"),
+            implementation=self.implementation,
+            limitation=_kernel_limitation(arrays[0]),
+        )(*arrays)
 
 
-def _kernel_limitation(gaps: Float[Array, "N K dim"]) -> str | None:
-    if gaps.dtype != jnp.float32:
-        return f"the ISL kernels compute in float32, and the inputs are {gaps.dtype}"
-    if gaps.shape[1] > _MAX_KERNEL_FAKES:
-        return f"the ISL kernels take K up to {_MAX_KERNEL_FAKES}, and K is {gaps.shape[1]}"
+def _kernel_limitation(fake: Float[Array, "N K dim"]) -> str | None:
+    if fake.dtype != jnp.float32:
+        return f"the ISL kernels compute in float32, and the inputs are {fake.dtype}"
+    if fake.shape[1] > _MAX_KERNEL_FAKES:
+        return f"the ISL kernels take K up to {_MAX_KERNEL_FAKES}, and K is {fake.shape[1]}"
     return None
 
 
@@ -89,40 +86,28 @@ def sliced_histograms(
     return sums / jnp.sum(sums, axis=1, keepdims=True)
 
 
-def _gaps(fake: Float[Array, "N K dim"], real: Float[Array, "N dim"]) -> Float[Array, "N K dim"]:
-    """Infinite gaps become huge ones, so that a zero weight or slope times them is 0."""
-    huge = jnp.finfo(fake.dtype).max / 4
-    return jnp.clip(fake - real[:, None], -huge, huge)
-
-
-def _automatic_temperatures(
-    backend: _Backend, fake: Array, real: Array, directions: Array
-) -> Float[Array, " directions"]:
+def _automatic_temperatures(backend: _Backend, *arrays: Array) -> Float[Array, " directions"]:
     """A share of the geometric mean of the projected gaps, leaving out ties and infinities."""
-    gaps, directions = lax.stop_gradient((_gaps(fake, real), directions))
-    log2_sums, counts = backend("log_gap_sums", gaps, directions).T
+    log2_sums, counts = backend("log_gap_sums", *lax.stop_gradient(arrays)).T
     return _TEMPERATURE_PER_GAP * jnp.exp2(log2_sums / jnp.maximum(counts, 1))
 
 
-def _bin_sums(
-    backend: _Backend, fake: Array, real: Array, directions: Array, temperatures: Array
-) -> Float[Array, "directions bins"]:
-    return backend("bin_sums", _gaps(fake, real), directions, temperatures)
+def _bin_sums(backend: _Backend, *arrays: Array) -> Float[Array, "directions bins"]:
+    return backend("bin_sums", *arrays)
 
 
 def _forward(backend: _Backend, *arrays: Array) -> tuple[Array, tuple[Array, ...]]:
     return _bin_sums(backend, *arrays), arrays
 
 
-def _backward(backend: _Backend, arrays: tuple[Array, ...], cotangent: Array) -> Any:
-    fake, real, directions, temperatures = arrays
+def _backward(backend: _Backend, arrays: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
+    _, _, directions, temperatures = arrays
     # Two passes, so that XLA drops the one whose gradient nobody asked for.
-    args = (_gaps(fake, real), directions, temperatures, cotangent)
-    d_gaps = backend("gap_gradient", *args)
-    d_directions = backend("direction_gradient", *args)
-    # The sums depend on the last two only through `directions / temperatures`.
+    d_fake = backend("fake_gradient", *arrays, cotangent)
+    d_directions = backend("direction_gradient", *arrays, cotangent)
+    # The sums depend only on `fake - real` and on `directions / temperatures`.
     d_temperatures = -jnp.sum(d_directions * directions, axis=1) / temperatures
-    return d_gaps, -jnp.sum(d_gaps, axis=1), d_directions, d_temperatures
+    return d_fake, -jnp.sum(d_fake, axis=1), d_directions, d_temperatures
 
 
 _bin_sums_with_vjp = jax.custom_vjp(_bin_sums, nondiff_argnums=(0,))

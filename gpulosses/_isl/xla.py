@@ -1,9 +1,6 @@
-"""The sums over samples behind ISL, and their gradients, in plain JAX.
+"""The sums over samples behind ISL, and their gradients, in plain JAX."""
 
-Directions go through in blocks, so memory does not grow with their number. `rbf_width=None` means
-the exact histogram. `_kernels.isl` has the same four functions.
-"""
-
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,119 +10,121 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gpulosses._isl import bins
+from gpulosses._isl.bins import PerFake
 
-Gaps = Float[Array, "N K dim"]
 Directions = Float[Array, "directions dim"]
 Temperatures = Float[Array, " directions"]
 BinSums = Float[Array, "directions bins"]
-Projections = Float[Array, "K directions N"]
 
 _PROJECTIONS_PER_BLOCK = 2**22
 # Up to here a matrix product is slower than multiplying and adding, and less precise.
 _MAX_ELEMENTWISE_DIM = 4
 
 
-def log_gap_sums(
-    gaps: Gaps, directions: Directions, *, rbf_width: float | None, precision: str
-) -> Float[Array, "directions 2"]:
-    """The sum of log2 |projected gap| and the number of its terms, without ties and infinities."""
-    del rbf_width
-    limits = jnp.finfo(gaps.dtype)
+class Slices:
+    """The gaps `fake - real` along each direction, made and used in blocks of directions.
 
-    def block(directions: Directions) -> Array:
-        sizes = jnp.abs(_project(gaps, directions, precision))
-        counted = (sizes >= limits.tiny) & (sizes < limits.max / 2**18)
-        terms = jnp.log2(jnp.where(counted, sizes, 1)), counted.astype(gaps.dtype)
-        return jnp.stack([jnp.sum(term, axis=(0, 2)) for term in terms], axis=1)
+    Subtracting before projecting keeps a large common offset out of low-precision products.
 
-    return _map_blocks(block, gaps, directions)
+    Args:
+        fake: the generated samples.
+        real: the data.
+        directions: what to project on.
+        rbf_width: of the rbf histogram's bins, or `None` for the exact histogram.
+        precision: of the matrix products.
+    """
 
+    def __init__(
+        self,
+        fake: Float[Array, "N K dim"],
+        real: Float[Array, "N dim"],
+        directions: Directions,
+        rbf_width: float | None,
+        precision: str,
+    ) -> None:
+        # Infinite gaps become huge ones, so that a zero weight or slope times them is 0.
+        huge = jnp.finfo(fake.dtype).max / 4
+        self._gaps = jnp.clip(fake - real[:, None], -huge, huge).swapaxes(0, 1)
+        self._directions = directions
+        self._rbf_width = rbf_width
+        self._einsum = functools.partial(jnp.einsum, precision=precision)
+        self._is_elementwise = fake.shape[2] <= _MAX_ELEMENTWISE_DIM
 
-def bin_sums(
-    gaps: Gaps,
-    directions: Directions,
-    temperatures: Temperatures,
-    *,
-    rbf_width: float | None,
-    precision: str,
-) -> BinSums:
-    """The histograms before they are normalised."""
+    def log_gap_sums(self) -> Float[Array, "directions 2"]:
+        """The sum of log2 |projected gap| and its number of terms, without ties and infinities."""
+        limits = jnp.finfo(self._gaps.dtype)
 
-    def block(directions: Directions, temperatures: Temperatures) -> BinSums:
-        below, above = bins.sides(_project(gaps, directions, precision), temperatures)
-        return jnp.sum(bins.weights(below, above, rbf_width), axis=2).T
+        def block(directions: Directions) -> Array:
+            sizes = jnp.abs(self._project(directions))
+            counted = (sizes >= limits.tiny) & (sizes < limits.max / 2**18)
+            terms = jnp.log2(jnp.where(counted, sizes, 1)), counted.astype(sizes.dtype)
+            return jnp.stack([jnp.sum(term, axis=(1, 2)) for term in terms], axis=1)
 
-    return _map_blocks(block, gaps, directions, temperatures)
+        return self._map_blocks(block)
 
+    def bin_sums(self, temperatures: Temperatures) -> BinSums:
+        """The histograms before they are normalised."""
 
-def gap_gradient(
-    gaps: Gaps,
-    directions: Directions,
-    temperatures: Temperatures,
-    cotangent: BinSums,
-    *,
-    rbf_width: float | None,
-    precision: str,
-) -> Gaps:
-    """The pullback of `bin_sums` to `gaps`."""
+        def block(directions: Directions, temperatures: Temperatures) -> BinSums:
+            return bins.sums(self._project(directions), temperatures, self._rbf_width)
 
-    @jax.checkpoint
-    def block(directions: Directions, *rest: Array) -> Gaps:
-        slopes = bins.slopes(_project(gaps, directions, precision), *rest, rbf_width=rbf_width)
-        if gaps.shape[2] <= _MAX_ELEMENTWISE_DIM:
-            columns = [jnp.sum(slopes * weight[None, :, None], axis=1) for weight in directions.T]
-            return jnp.stack(columns).T
-        return jnp.einsum("kln,ld->nkd", slopes, directions, precision=precision)
+        return self._map_blocks(block, temperatures)
 
-    blocks = _split(gaps, directions, temperatures, cotangent)
-    return lax.scan(lambda total, b: (total + block(*b), None), jnp.zeros_like(gaps), blocks)[0]
+    def fake_gradient(
+        self, temperatures: Temperatures, cotangent: BinSums
+    ) -> Float[Array, "N K dim"]:
+        """The pullback of `bin_sums` to the fakes."""
 
+        @jax.checkpoint
+        def add_block(total: Array, block: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            slopes, directions = self._slopes(*block), block[0]
+            if self._is_elementwise:
+                axes = [jnp.sum(slopes * weights[:, None, None], 0) for weights in directions.T]
+                return total + jnp.stack(axes, axis=2), None
+            return total + self._einsum("lkn,ld->knd", slopes, directions), None
 
-def direction_gradient(
-    gaps: Gaps,
-    directions: Directions,
-    temperatures: Temperatures,
-    cotangent: BinSums,
-    *,
-    rbf_width: float | None,
-    precision: str,
-) -> Directions:
-    """The pullback of `bin_sums` to `directions`."""
+        blocks = self._split(temperatures, cotangent)
+        return lax.scan(add_block, jnp.zeros_like(self._gaps), blocks)[0].swapaxes(0, 1)
 
-    def block(directions: Directions, *rest: Array) -> Directions:
-        slopes = bins.slopes(_project(gaps, directions, precision), *rest, rbf_width=rbf_width)
-        if gaps.shape[2] <= _MAX_ELEMENTWISE_DIM:
-            return jnp.stack([jnp.sum(slopes * g[:, None], axis=(0, 2)) for g in gaps.T], axis=1)
-        return jnp.einsum("kln,nkd->ld", slopes, gaps, precision=precision)
+    def direction_gradient(self, temperatures: Temperatures, cotangent: BinSums) -> Directions:
+        """The pullback of `bin_sums` to the directions."""
 
-    return _map_blocks(block, gaps, directions, temperatures, cotangent)
+        def block(*block: Array) -> Directions:
+            slopes = self._slopes(*block)
+            if self._is_elementwise:
+                axes = jnp.unstack(self._gaps[None], axis=3)
+                return jnp.stack([jnp.sum(slopes * gaps, (1, 2)) for gaps in axes], axis=1)
+            return self._einsum("lkn,knd->ld", slopes, self._gaps)
 
+        return self._map_blocks(block, temperatures, cotangent)
 
-def _project(gaps: Gaps, directions: Directions, precision: str) -> Projections:
-    if gaps.shape[2] <= _MAX_ELEMENTWISE_DIM:
-        terms = [g[:, None] * w[None, :, None] for g, w in zip(gaps.T, directions.T, strict=True)]
-        return sum(terms[1:], terms[0])
-    return jnp.einsum("nkd,ld->kln", gaps, directions, precision=precision)
+    def _project(self, directions: Directions) -> PerFake:
+        if self._is_elementwise:
+            axes = range(directions.shape[1])
+            terms = [directions[:, i, None, None] * self._gaps[None, ..., i] for i in axes]
+            return sum(terms[1:], terms[0])
+        return self._einsum("ld,knd->lkn", directions, self._gaps)
 
+    def _slopes(self, directions: Directions, temperatures: Array, cotangent: Array) -> PerFake:
+        return bins.slopes(self._project(directions), temperatures, cotangent, self._rbf_width)
 
-def _split(gaps: Gaps, *per_direction: Array) -> tuple[Array, ...]:
-    """Cuts arrays into equal blocks of directions, padded with directions that add nothing."""
-    num_samples, num_fakes, dim = gaps.shape
-    count = len(per_direction[0])
-    # Each block reads all the gaps, so with long vectors it must not be much smaller than them.
-    largest = max(1, _PROJECTIONS_PER_BLOCK // (num_samples * num_fakes), dim // 4)
-    num_blocks = -(-count // largest)
-    size = -(-count // num_blocks)
+    def _split(self, *per_direction: Array) -> tuple[Array, ...]:
+        """Cuts the directions, and arrays that go with them, into equal blocks."""
+        num_fakes, num_samples, dim = self._gaps.shape
+        count = len(self._directions)
+        # Each block reads all the gaps, so with long vectors it must not be far smaller than them.
+        largest = max(1, _PROJECTIONS_PER_BLOCK // (num_samples * num_fakes), dim // 4)
+        num_blocks = -(-count // largest)
+        size = -(-count // num_blocks)
 
-    def split(array: Array) -> Array:
-        padding = [(0, num_blocks * size - count)] + [(0, 0)] * (array.ndim - 1)
-        is_temperature = array.ndim == 1
-        padded = jnp.pad(array, padding, constant_values=1 if is_temperature else 0)
-        return padded.reshape(num_blocks, size, *array.shape[1:])
+        def split(array: Array) -> Array:
+            padding = [(0, num_blocks * size - count)] + [(0, 0)] * (array.ndim - 1)
+            is_temperature = array.ndim == 1
+            padded = jnp.pad(array, padding, constant_values=1 if is_temperature else 0)
+            return padded.reshape(num_blocks, size, *array.shape[1:])
 
-    return tuple(map(split, per_direction))
+        return tuple(map(split, (self._directions, *per_direction)))
 
-
-def _map_blocks(block: Callable[..., Any], gaps: Gaps, *per_direction: Array) -> Array:
-    results = lax.map(jax.checkpoint(lambda b: block(*b)), _split(gaps, *per_direction))
-    return results.reshape(-1, results.shape[-1])[: len(per_direction[0])]
+    def _map_blocks(self, block: Callable[..., Any], *per_direction: Array) -> Array:
+        results = lax.map(jax.checkpoint(lambda b: block(*b)), self._split(*per_direction))
+        return results.reshape(-1, results.shape[-1])[: len(self._directions)]

@@ -1,9 +1,6 @@
-"""The sums over samples behind ISL, and their gradients, as fused kernels.
+"""The sums over samples behind ISL, and their gradients, as fused kernels."""
 
-These are the four functions of `_isl.xla`. Each joins the arithmetic for one pair of a sample and
-a direction (`isl_pairs`) to a way of visiting all pairs (`isl_narrow` or `isl_wide`).
-"""
-
+import dataclasses
 import functools
 import math
 
@@ -14,80 +11,62 @@ from gpulosses._kernels import isl_pairs
 from gpulosses._kernels.isl_narrow import Narrow
 from gpulosses._kernels.isl_wide import Wide
 
-Gaps = Float[Array, "N K dim"]
-Directions = Float[Array, "directions dim"]
 Temperatures = Float[Array, " directions"]
 BinSums = Float[Array, "directions bins"]
 
 _FAST_PRECISIONS = ("default", "high", "bfloat16", "tensorfloat32")
 
 
-def log_gap_sums(
-    gaps: Gaps, directions: Directions, *, rbf_width: float | None, precision: str
-) -> Float[Array, "directions 2"]:
-    del rbf_width
-    unused = jnp.zeros((len(directions), 1), jnp.float32)
-    return _pairs(gaps, directions, precision).sum(isl_pairs.log_gaps, unused, 2)
+@dataclasses.dataclass(frozen=True)
+class Slices:
+    """The twin of `_isl.xla.Slices`, which documents the methods.
 
+    Each joins the arithmetic for one pair of a sample and a direction (`isl_pairs`) to a way of
+    going through all pairs (`Narrow` or `Wide`).
+    """
 
-def bin_sums(
-    gaps: Gaps,
-    directions: Directions,
-    temperatures: Temperatures,
-    *,
-    rbf_width: float | None,
-    precision: str,
-) -> BinSums:
-    weights = isl_pairs.exact_weights
-    if rbf_width is not None:
-        weights = functools.partial(isl_pairs.rbf_weights, width=rbf_width)
-    num_bins = gaps.shape[1] + 1
-    return _pairs(gaps, directions, precision).sum(weights, _rates(temperatures), num_bins)
+    fake: Float[Array, "N K dim"]
+    real: Float[Array, "N dim"]
+    directions: Float[Array, "directions dim"]
+    rbf_width: float | None
+    precision: str
 
+    def log_gap_sums(self) -> Float[Array, "directions 2"]:
+        unused = jnp.zeros((len(self.directions), 1), jnp.float32)
+        return self._pairs().sum(isl_pairs.log_gaps, unused, 2)
 
-def gap_gradient(
-    gaps: Gaps,
-    directions: Directions,
-    temperatures: Temperatures,
-    cotangent: BinSums,
-    *,
-    rbf_width: float | None,
-    precision: str,
-) -> Gaps:
-    pairs = _pairs(gaps, directions, precision)
-    return pairs.gap_gradient(*_slopes(temperatures, cotangent, rbf_width))
+    def bin_sums(self, temperatures: Temperatures) -> BinSums:
+        weights = isl_pairs.exact_weights
+        if self.rbf_width is not None:
+            weights = functools.partial(isl_pairs.rbf_weights, width=self.rbf_width)
+        return self._pairs().sum(weights, self._rates(temperatures), self.fake.shape[1] + 1)
 
+    def fake_gradient(
+        self, temperatures: Temperatures, cotangent: BinSums
+    ) -> Float[Array, "N K dim"]:
+        return self._pairs().fake_gradient(*self._slopes(temperatures, cotangent))
 
-def direction_gradient(
-    gaps: Gaps,
-    directions: Directions,
-    temperatures: Temperatures,
-    cotangent: BinSums,
-    *,
-    rbf_width: float | None,
-    precision: str,
-) -> Directions:
-    pairs = _pairs(gaps, directions, precision)
-    return pairs.direction_gradient(*_slopes(temperatures, cotangent, rbf_width))
+    def direction_gradient(
+        self, temperatures: Temperatures, cotangent: BinSums
+    ) -> Float[Array, "directions dim"]:
+        return self._pairs().direction_gradient(*self._slopes(temperatures, cotangent))
 
+    def _pairs(self) -> Narrow | Wide:
+        if Narrow.fits(self.fake):
+            return Narrow(isl_pairs.gap(self.fake, self.real[:, None]), self.directions)
+        num_pieces = 2 if self.precision in _FAST_PRECISIONS else 3
+        return Wide(self.fake, self.real, self.directions, num_pieces)
 
-def _pairs(gaps: Gaps, directions: Directions, precision: str) -> Narrow | Wide:
-    if Narrow.fits(gaps):
-        return Narrow(gaps, directions)
-    return Wide(gaps, directions, num_pieces=2 if precision in _FAST_PRECISIONS else 3)
+    def _rates(self, temperatures: Temperatures) -> Float[Array, "directions 1"]:
+        """What a gap is multiplied by, on its way into `exp2` (exact) or `tanh` (rbf)."""
+        return (math.log2(math.e) if self.rbf_width is None else 0.5) / temperatures[:, None]
 
-
-def _rates(temperatures: Temperatures) -> Float[Array, "directions 1"]:
-    """`exp(gap / temperature)` is `exp2(gap * rate)`, which is one instruction."""
-    return math.log2(math.e) / temperatures[:, None]
-
-
-def _slopes(
-    temperatures: Temperatures, cotangent: BinSums, rbf_width: float | None
-) -> tuple[isl_pairs.PairFunction, Float[Array, "directions parameters"]]:
-    if rbf_width is None:
-        slopes, factors = isl_pairs.exact_slopes, -jnp.diff(cotangent, axis=1)
-    else:
-        slopes = functools.partial(isl_pairs.rbf_slopes, width=rbf_width)
-        factors = cotangent / rbf_width**2
-    return slopes, jnp.hstack([_rates(temperatures), factors / temperatures[:, None]])
+    def _slopes(
+        self, temperatures: Temperatures, cotangent: BinSums
+    ) -> tuple[isl_pairs.PairFunction, isl_pairs.Parameters]:
+        if self.rbf_width is None:
+            slopes, factors = isl_pairs.exact_slopes, -jnp.diff(cotangent, axis=1)
+        else:
+            slopes = functools.partial(isl_pairs.rbf_slopes, width=self.rbf_width)
+            factors = cotangent / (4 * self.rbf_width**2)
+        return slopes, jnp.hstack([self._rates(temperatures), factors / temperatures[:, None]])

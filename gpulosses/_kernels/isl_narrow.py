@@ -13,11 +13,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
+from gpulosses._core.poisson_binomial import dot
 from gpulosses._kernels import mosaic
-from gpulosses._kernels.isl_pairs import PairFunction, Registers, dot
+from gpulosses._kernels.isl_pairs import PairFunction, Parameters, Registers
 from gpulosses._kernels.mosaic import LANES
-
-Parameters = Float[Array, "directions parameters"]
 
 _BLOCKS = 8 * mosaic.MULTIPROCESSORS
 _MIN_LOOP_LENGTH = 8
@@ -29,8 +28,8 @@ class Narrow:
     directions: Float[Array, "directions dim"]
 
     @staticmethod
-    def fits(gaps: Float[Array, "N K dim"]) -> bool:
-        _, num_fakes, dim = gaps.shape
+    def fits(fake: Float[Array, "N K dim"]) -> bool:
+        _, num_fakes, dim = fake.shape
         return dim <= 8 and num_fakes * dim <= 64
 
     def sum(
@@ -44,7 +43,7 @@ class Narrow:
         samples, directions = self._tables(parameters)
         return _sweep(terms, "isl_narrow_sum", directions, samples, width)
 
-    def gap_gradient(self, slopes: PairFunction, parameters: Parameters) -> Float[Array, "N K dim"]:
+    def fake_gradient(self, slopes: PairFunction, parameters: Parameters) -> Float[Array, "N K dim"]:
         _, num_fakes, dim = self.gaps.shape
 
         def terms(sample: Registers, direction: Registers) -> Registers:
@@ -52,7 +51,7 @@ class Narrow:
             return [lax.mul(slope, weight) for slope in per_fake for weight in direction[:dim]]
 
         samples, directions = self._tables(parameters)
-        gradient = _sweep(terms, "isl_narrow_gap_gradient", samples, directions, num_fakes * dim)
+        gradient = _sweep(terms, "isl_narrow_fake_gradient", samples, directions, num_fakes * dim)
         return gradient.reshape(self.gaps.shape)
 
     def direction_gradient(
@@ -107,6 +106,8 @@ def _sweep(
             out_ref[share, i, lanes] = total
 
     columns = mosaic.pad_to(owned.T, owned.shape[1], lane_blocks * LANES)
+    # Rows of whole 16-byte words take a quarter of the loads.
+    rows = mosaic.pad_to(summed, count, 4 * pl.cdiv(summed.shape[1], 4))
     out_shape = (num_shares, width, lane_blocks * LANES)
-    shares = mosaic.launch(body, name, out_shape, num_shares * lane_blocks)(columns, summed)
+    shares = mosaic.launch(body, name, out_shape, num_shares * lane_blocks)(columns, rows)
     return jnp.sum(shares, axis=0).T[: len(owned)]

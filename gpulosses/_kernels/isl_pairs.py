@@ -1,25 +1,30 @@
 """ISL's arithmetic for one pair of a sample and a direction, which one GPU thread does alone.
 
-A list entry is a register. Each public function takes the pair's K projected gaps and its
-direction's parameters: the rate, then for slopes the cotangent with all constant factors in it.
-`_isl.bins` explains the maths. `lax` is used directly because it traces much faster than `jnp`.
+A list entry is a register. A pair function takes the K projected gaps and the direction's
+parameters: its rate, then for slopes the cotangent with every constant factor in it.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Float
 
+from gpulosses._core.poisson_binomial import Tree
 from gpulosses._kernels import mosaic
 from gpulosses._kernels.mosaic import Lanes
 
 Registers = Sequence[Lanes]
 PairFunction = Callable[[Registers, Registers], Registers]
+Parameters = Float[Array, "directions parameters"]
 
 _FLOAT32 = np.finfo(np.float32)
+
+
+def gap(fake: Array, real: Array) -> Array:
+    return lax.clamp(-_FLOAT32.max / 4, fake - real, _FLOAT32.max / 4)
 
 
 def log_gaps(gaps: Registers, parameters: Registers) -> Registers:
@@ -34,19 +39,19 @@ def log_gaps(gaps: Registers, parameters: Registers) -> Registers:
 
 def exact_weights(gaps: Registers, parameters: Registers) -> Registers:
     [rate] = parameters
-    return _product_tree([_Fake.at(gap, rate) for gap in gaps]).law
+    below, above, _ = zip(*(_sigmoid(gap, rate) for gap in gaps), strict=True)
+    return Tree.of(below, above).law
 
 
 def exact_slopes(gaps: Registers, parameters: Registers) -> Registers:
     rate, *per_rank = parameters
-    fakes = [_Fake.at(gap, rate) for gap in gaps]
-    means = _leave_one_out(per_rank, _product_tree(fakes))
-    return [lax.mul(mean, fake.slope) for mean, fake in zip(means, fakes, strict=True)]
+    below, above, slopes = zip(*(_sigmoid(gap, rate) for gap in gaps), strict=True)
+    return list(map(lax.mul, Tree.of(below, above).leave_one_out(per_rank), slopes))
 
 
 def rbf_weights(gaps: Registers, parameters: Registers, *, width: float) -> Registers:
     [rate] = parameters
-    rank = _sum([mosaic.reciprocal(1 + lax.exp2(lax.mul(gap, rate))) for gap in gaps])
+    _, rank = _soft_signs_and_rank(gaps, rate)
     nearest = [(bin_, _bump(rank - bin_, width)) for bin_ in _nearest_even_and_odd(rank)]
     zero = jnp.zeros_like(rank)
     # A NaN compares false, so this form sends it to bin 0 where `== 0` would hide it.
@@ -59,8 +64,7 @@ def rbf_weights(gaps: Registers, parameters: Registers, *, width: float) -> Regi
 
 def rbf_slopes(gaps: Registers, parameters: Registers, *, width: float) -> Registers:
     rate, *per_bin = parameters
-    fakes = [_Fake.at(gap, rate) for gap in gaps]
-    rank = _sum([fake.below for fake in fakes])
+    signs, rank = _soft_signs_and_rank(gaps, rate)
     terms = []
     for parity, bin_ in enumerate(_nearest_even_and_odd(rank)):
         picked = jnp.zeros_like(rank)
@@ -68,7 +72,23 @@ def rbf_slopes(gaps: Registers, parameters: Registers, *, width: float) -> Regis
             picked = jnp.where(bin_ == j, per_bin[j], picked)
         terms.append(picked * (rank - bin_) * _bump(rank - bin_, width))
     common = _sum(terms)
-    return [lax.mul(common, fake.slope) for fake in fakes]
+    return [common * (1 - sign * sign) for sign in signs]
+
+
+def _sigmoid(gap: Lanes, rate: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """The chances that the fake is below and above, and their product, all precise in the tails."""
+    odds = lax.exp2(lax.neg(lax.abs(lax.mul(gap, rate))))
+    likely = mosaic.reciprocal(lax.add(odds, np.float32(1)))
+    unlikely = lax.mul(odds, likely)
+    is_below = lax.lt(gap, np.float32(0))
+    below, above = lax.select(is_below, likely, unlikely), lax.select(is_below, unlikely, likely)
+    return below, above, lax.mul(likely, unlikely)
+
+
+def _soft_signs_and_rank(gaps: Registers, rate: Lanes) -> tuple[Registers, Lanes]:
+    """`tanh` is one instruction, but imprecise in the tails. A float32 rank loses those anyway."""
+    signs = [lax.tanh(lax.mul(gap, rate)) for gap in gaps]
+    return signs, (len(gaps) - _sum(signs)) * 0.5
 
 
 def _nearest_even_and_odd(rank: Lanes) -> tuple[Lanes, Lanes]:
@@ -79,64 +99,6 @@ def _nearest_even_and_odd(rank: Lanes) -> tuple[Lanes, Lanes]:
 
 def _bump(offset: Lanes, width: float) -> Lanes:
     return lax.exp2(offset * offset * (-math.log2(math.e) / (2 * width**2)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Fake:
-    below: Lanes
-    above: Lanes
-    slope: Lanes
-
-    @classmethod
-    def at(cls, gap: Lanes, rate: Lanes) -> "_Fake":
-        odds = lax.exp2(lax.neg(lax.abs(lax.mul(gap, rate))))
-        likely = mosaic.reciprocal(lax.add(odds, np.float32(1)))
-        unlikely = lax.mul(odds, likely)
-        is_below = lax.lt(gap, np.float32(0))
-        return cls(
-            below=lax.select(is_below, likely, unlikely),
-            above=lax.select(is_below, unlikely, likely),
-            slope=lax.mul(likely, unlikely),
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Node:
-    """The law of the rank among a run of fakes."""
-
-    law: Registers
-    halves: tuple["_Node", "_Node"] | None = None
-
-
-def _product_tree(fakes: Sequence[_Fake]) -> _Node:
-    if len(fakes) == 1:
-        return _Node([fakes[0].above, fakes[0].below])
-    middle = len(fakes) // 2
-    left, right = _product_tree(fakes[:middle]), _product_tree(fakes[middle:])
-    law = []
-    for rank in range(len(fakes) + 1):
-        splits = [i for i in range(len(left.law)) if 0 <= rank - i < len(right.law)]
-        law.append(dot([left.law[i] for i in splits], [right.law[rank - i] for i in splits]))
-    return _Node(law, (left, right))
-
-
-def _leave_one_out(per_rank: Registers, node: _Node) -> Registers:
-    if node.halves is None:
-        return per_rank
-    means = []
-    for half, sibling in (node.halves, node.halves[::-1]):
-        size = len(sibling.law)
-        averaged = [dot(per_rank[i : i + size], sibling.law) for i in range(len(half.law) - 1)]
-        means += _leave_one_out(averaged, half)
-    return means
-
-
-def dot(xs: Registers, ys: Registers) -> Lanes:
-    """A chain, so that each term after the first is one fused multiply-add."""
-    total = lax.mul(xs[0], ys[0])
-    for x, y in zip(xs[1:], ys[1:], strict=True):
-        total = lax.add(lax.mul(x, y), total)
-    return total
 
 
 def _sum(terms: Registers) -> Lanes:

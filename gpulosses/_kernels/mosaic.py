@@ -26,7 +26,7 @@ def launch(
 ) -> Callable[..., Array]:
     """A kernel with a float32 result, whose blocks are numbered by `block_index`.
 
-    Threads synchronise only where `body` calls `plgpu.commit_smem`.
+    Threads synchronise only where `body` calls `plgpu.commit_smem` or `wait_smem_to_gmem`.
     """
 
     def body_with_32_bit_indices(*refs: Any, **scratch_refs: Any) -> None:
@@ -51,12 +51,8 @@ def launch(
 
 def block_index(row_length: int) -> tuple[Array, Array]:
     """This block's row and column, when the blocks are laid out in rows."""
-    return divide(lax.axis_index("block"), row_length)
-
-
-def divide(index: Array, divisor: int) -> tuple[Array, Array]:
-    """`divmod` without the corrections for negative numbers."""
-    return lax.div(index, divisor), lax.rem(index, divisor)
+    block = lax.axis_index("block")
+    return lax.div(block, row_length), lax.rem(block, row_length)
 
 
 def load_lanes(ref: Any) -> Lanes:
@@ -81,6 +77,6 @@ def pad_to(array: Array, *shape: int) -> Array:
 
 
 def share_out(count: int, max_shares: int) -> tuple[int, int]:
-    """Cuts `count` items into shares, none empty: their number, and the size of all but the last."""
+    """Cuts `count` items into shares, none empty. Returns their number and full size."""
     size = -(-count // max(1, max_shares))
     return -(-count // size), size
