@@ -1,8 +1,6 @@
 """The sums over samples behind ISL, and their gradients, as fused kernels."""
 
 import dataclasses
-import functools
-import math
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -33,13 +31,12 @@ class Slices:
 
     def log_gap_sums(self) -> Float[Array, "directions 2"]:
         unused = jnp.zeros((len(self.directions), 1), jnp.float32)
-        return self._pairs().sum(isl_pairs.log_gaps, unused, 2)
+        return self._pairs().sum(isl_pairs.add_log_gaps, unused, 2)
 
     def bin_sums(self, temperatures: Temperatures) -> BinSums:
-        weights = isl_pairs.exact_weights
-        if self.rbf_width is not None:
-            weights = functools.partial(isl_pairs.rbf_weights, width=self.rbf_width)
-        return self._pairs().sum(weights, self._rates(temperatures), self.fake.shape[1] + 1)
+        histogram = self._histogram()
+        rates = histogram.rates(temperatures[:, None])
+        return self._pairs().sum(histogram.add_weights, rates, self.fake.shape[1] + 1)
 
     def fake_gradient(
         self, temperatures: Temperatures, cotangent: BinSums
@@ -57,16 +54,14 @@ class Slices:
         num_pieces = 2 if self.precision in _FAST_PRECISIONS else 3
         return Wide(self.fake, self.real, self.directions, num_pieces)
 
-    def _rates(self, temperatures: Temperatures) -> Float[Array, "directions 1"]:
-        """What a gap is multiplied by, on its way into `exp2` (exact) or `tanh` (rbf)."""
-        return (math.log2(math.e) if self.rbf_width is None else 0.5) / temperatures[:, None]
+    def _histogram(self) -> isl_pairs.Exact | isl_pairs.Rbf:
+        if self.rbf_width is None:
+            return isl_pairs.Exact()
+        return isl_pairs.Rbf(self.rbf_width, use_tanh=self.precision in _FAST_PRECISIONS)
 
     def _slopes(
         self, temperatures: Temperatures, cotangent: BinSums
-    ) -> tuple[isl_pairs.PairFunction, isl_pairs.Parameters]:
-        if self.rbf_width is None:
-            slopes, factors = isl_pairs.exact_slopes, -jnp.diff(cotangent, axis=1)
-        else:
-            slopes = functools.partial(isl_pairs.rbf_slopes, width=self.rbf_width)
-            factors = cotangent / (4 * self.rbf_width**2)
-        return slopes, jnp.hstack([self._rates(temperatures), factors / temperatures[:, None]])
+    ) -> tuple[isl_pairs.PairSlopes, isl_pairs.Parameters]:
+        histogram, column = self._histogram(), temperatures[:, None]
+        parameters = [histogram.rates(column), histogram.slope_factors(cotangent) / column]
+        return histogram.slopes, jnp.hstack(parameters)

@@ -1,9 +1,10 @@
 """ISL's arithmetic for one pair of a sample and a direction, which one GPU thread does alone.
 
-A list entry is a register. A pair function takes the K projected gaps and the direction's
-parameters: its rate, then for slopes the cotangent with every constant factor in it.
+A list entry is a register. A pair is the K projected gaps and the direction's parameters, which
+XLA prepares so that every constant factor is already in them.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -17,7 +18,8 @@ from gpulosses._kernels import mosaic
 from gpulosses._kernels.mosaic import Lanes
 
 Registers = Sequence[Lanes]
-PairFunction = Callable[[Registers, Registers], Registers]
+AddPair = Callable[[Registers, Registers, Registers], Registers]
+PairSlopes = Callable[[Registers, Registers], Registers]
 Parameters = Float[Array, "directions parameters"]
 
 _FLOAT32 = np.finfo(np.float32)
@@ -27,78 +29,93 @@ def gap(fake: Array, real: Array) -> Array:
     return lax.clamp(-_FLOAT32.max / 4, fake - real, _FLOAT32.max / 4)
 
 
-def log_gaps(gaps: Registers, parameters: Registers) -> Registers:
+def add_log_gaps(totals: Registers, gaps: Registers, parameters: Registers) -> Registers:
     del parameters
-    logs, counts = [], []
+    logs, count = [], totals[1]
     for size in map(lax.abs, gaps):
         counted = (size >= _FLOAT32.tiny) & (size < _FLOAT32.max / 2**18)
         logs.append(lax.select(counted, lax.log(size), jnp.zeros_like(size)))
-        counts.append(lax.select(counted, jnp.ones_like(size), jnp.zeros_like(size)))
-    return [_sum(logs) * math.log2(math.e), _sum(counts)]
+        count = lax.select(counted, count + 1, count)
+    return [totals[0] + _sum(logs) * math.log2(math.e), count]
 
 
-def exact_weights(gaps: Registers, parameters: Registers) -> Registers:
-    [rate] = parameters
-    below, above, _ = zip(*(_sigmoid(gap, rate) for gap in gaps), strict=True)
-    return Tree.of(below, above).law
+class Exact:
+    def rates(self, temperatures: Parameters) -> Parameters:
+        return math.log2(math.e) / temperatures
+
+    def slope_factors(self, cotangent: Parameters) -> Parameters:
+        return -jnp.diff(cotangent, axis=1)
+
+    def add_weights(self, totals: Registers, gaps: Registers, parameters: Registers) -> Registers:
+        [rate] = parameters
+        return list(map(lax.add, totals, Tree.of(*_sides(gaps, rate)).law))
+
+    def slopes(self, gaps: Registers, parameters: Registers) -> Registers:
+        rate, *per_rank = parameters
+        below, above = _sides(gaps, rate)
+        means = Tree.of(below, above).leave_one_out(per_rank)
+        return list(map(lax.mul, means, map(lax.mul, below, above)))
 
 
-def exact_slopes(gaps: Registers, parameters: Registers) -> Registers:
-    rate, *per_rank = parameters
-    below, above, slopes = zip(*(_sigmoid(gap, rate) for gap in gaps), strict=True)
-    return list(map(lax.mul, Tree.of(below, above).leave_one_out(per_rank), slopes))
+@dataclasses.dataclass(frozen=True)
+class Rbf:
+    """With `use_tanh`, a sigmoid takes one special function for two, and is right to about 1e-5."""
+
+    width: float
+    use_tanh: bool
+
+    def rates(self, temperatures: Parameters) -> Parameters:
+        return (0.5 if self.use_tanh else math.log2(math.e)) / temperatures
+
+    def slope_factors(self, cotangent: Parameters) -> Parameters:
+        return cotangent / self.width**2 / (4 if self.use_tanh else 1)
+
+    def add_weights(self, totals: Registers, gaps: Registers, parameters: Registers) -> Registers:
+        [rate] = parameters
+        rank, _ = self._rank_and_slopes(gaps, rate)
+        nearest = [(bin_, self._bump(rank - bin_)) for bin_ in _nearest_even_and_odd(rank)]
+        # A NaN compares false, so this form sends it to bin 0 where `== 0` would hide it.
+        updated = [lax.select(nearest[0][0] > 0, totals[0], totals[0] + nearest[0][1])]
+        for j, total in enumerate(totals[1:], start=1):
+            bin_, weight = nearest[j % 2]
+            updated.append(lax.select(bin_ == j, total + weight, total))
+        return updated
+
+    def slopes(self, gaps: Registers, parameters: Registers) -> Registers:
+        rate, *per_bin = parameters
+        rank, slopes = self._rank_and_slopes(gaps, rate)
+        terms = []
+        for parity, bin_ in enumerate(_nearest_even_and_odd(rank)):
+            picked = jnp.zeros_like(rank)
+            for j in range(parity, len(per_bin), 2):
+                picked = jnp.where(bin_ == j, per_bin[j], picked)
+            terms.append(picked * (rank - bin_) * self._bump(rank - bin_))
+        common = _sum(terms)
+        return [lax.mul(common, slope) for slope in slopes]
+
+    def _rank_and_slopes(self, gaps: Registers, rate: Lanes) -> tuple[Lanes, Registers]:
+        if self.use_tanh:
+            signs = [lax.tanh(lax.mul(gap, rate)) for gap in gaps]
+            return (len(gaps) - _sum(signs)) * 0.5, [1 - sign * sign for sign in signs]
+        below, above = _sides(gaps, rate)
+        return _sum(below), list(map(lax.mul, below, above))
+
+    def _bump(self, offset: Lanes) -> Lanes:
+        return lax.exp2(offset * offset * (-math.log2(math.e) / (2 * self.width**2)))
 
 
-def rbf_weights(gaps: Registers, parameters: Registers, *, width: float) -> Registers:
-    [rate] = parameters
-    _, rank = _soft_signs_and_rank(gaps, rate)
-    nearest = [(bin_, _bump(rank - bin_, width)) for bin_ in _nearest_even_and_odd(rank)]
-    zero = jnp.zeros_like(rank)
-    # A NaN compares false, so this form sends it to bin 0 where `== 0` would hide it.
-    weights = [lax.select(nearest[0][0] > 0, zero, nearest[0][1])]
-    for j in range(1, len(gaps) + 1):
-        bin_, weight = nearest[j % 2]
-        weights.append(lax.select(bin_ == j, weight, zero))
-    return weights
-
-
-def rbf_slopes(gaps: Registers, parameters: Registers, *, width: float) -> Registers:
-    rate, *per_bin = parameters
-    signs, rank = _soft_signs_and_rank(gaps, rate)
-    terms = []
-    for parity, bin_ in enumerate(_nearest_even_and_odd(rank)):
-        picked = jnp.zeros_like(rank)
-        for j in range(parity, len(per_bin), 2):
-            picked = jnp.where(bin_ == j, per_bin[j], picked)
-        terms.append(picked * (rank - bin_) * _bump(rank - bin_, width))
-    common = _sum(terms)
-    return [common * (1 - sign * sign) for sign in signs]
-
-
-def _sigmoid(gap: Lanes, rate: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """The chances that the fake is below and above, and their product, all precise in the tails."""
-    odds = lax.exp2(lax.neg(lax.abs(lax.mul(gap, rate))))
-    likely = mosaic.reciprocal(lax.add(odds, np.float32(1)))
-    unlikely = lax.mul(odds, likely)
-    is_below = lax.lt(gap, np.float32(0))
-    below, above = lax.select(is_below, likely, unlikely), lax.select(is_below, unlikely, likely)
-    return below, above, lax.mul(likely, unlikely)
-
-
-def _soft_signs_and_rank(gaps: Registers, rate: Lanes) -> tuple[Registers, Lanes]:
-    """`tanh` is one instruction, but imprecise in the tails. A float32 rank loses those anyway."""
-    signs = [lax.tanh(lax.mul(gap, rate)) for gap in gaps]
-    return signs, (len(gaps) - _sum(signs)) * 0.5
+def _sides(gaps: Registers, rate: Lanes) -> tuple[Registers, Registers]:
+    """The chances that each fake is below and above, both precise in the tails."""
+    odds = [lax.exp2(lax.mul(gap, rate)) for gap in gaps]
+    below = [mosaic.reciprocal(x + 1) for x in odds]
+    # The difference cancels where `p` is near 1, and the product is inf · 0 where it is 0.
+    return below, [lax.select(p < 0.5, 1 - p, x * p) for x, p in zip(odds, below, strict=True)]
 
 
 def _nearest_even_and_odd(rank: Lanes) -> tuple[Lanes, Lanes]:
     """Every other bin is at least 1 away, and gets under 1e-16 of the nearest one's weight."""
     to_even = lax.RoundingMethod.TO_NEAREST_EVEN
     return 2 * lax.round(rank * 0.5, to_even), 2 * lax.round(rank * 0.5 - 0.5, to_even) + 1
-
-
-def _bump(offset: Lanes, width: float) -> Lanes:
-    return lax.exp2(offset * offset * (-math.log2(math.e) / (2 * width**2)))
 
 
 def _sum(terms: Registers) -> Lanes:

@@ -17,7 +17,8 @@ from jaxtyping import Array, Float
 
 from gpulosses._kernels import isl_pairs, mosaic, tiles
 from gpulosses._kernels.mosaic import LANES
-from gpulosses._kernels.tiles import CHUNK, STAGES, Stream
+from gpulosses._kernels.stream import STAGES, Stream
+from gpulosses._kernels.tiles import CHUNK
 
 ROWS = 64
 

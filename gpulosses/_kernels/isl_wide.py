@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gpulosses._kernels import mosaic, tiles
-from gpulosses._kernels.isl_pairs import PairFunction, Parameters, Registers
+from gpulosses._kernels.isl_pairs import AddPair, PairSlopes, Parameters, Registers
 from gpulosses._kernels.isl_visits import ROWS, Tiling, Visits
 from gpulosses._kernels.mosaic import LANES
 
@@ -37,9 +37,9 @@ class Wide:
         self._operands = self._tiling.operands(fake, real, directions)
 
     def sum(
-        self, function: PairFunction, parameters: Parameters, width: int
+        self, add: AddPair, parameters: Parameters, width: int
     ) -> Float[Array, "directions width"]:
-        """Sums the `width` results of `function` over samples."""
+        """Runs `add` over the samples, from `width` totals of 0."""
         tiling = self._tiling
         max_shares = _RESIDENT_BLOCKS // tiling.num_blocks
         num_shares, share_size = mosaic.share_out(tiling.num_tiles, max_shares)
@@ -50,10 +50,10 @@ class Wide:
             first = share * share_size
             num_visits = jnp.minimum(share_size, tiling.num_tiles - first)
             visits = Visits(tiling, operands, streams, num_visits, lambda i: (first + i, block))
-            apply = self._for_block(function, parameters_ref, block, projections)
+            pair = self._pairs(parameters_ref, block, projections)
 
             def add_sample(sample: Array, totals: Registers) -> Registers:
-                return list(map(lax.add, apply(sample), totals))
+                return add(totals, *pair(sample))
 
             def visit(index: Array, totals: Registers) -> Registers:
                 visits.project(index, projections)
@@ -70,7 +70,7 @@ class Wide:
         shares = self._run(body, "sum", shape, grid, parameters, projections=_PROJECTIONS)
         return jnp.sum(shares, axis=0).T[: tiling.num_directions]
 
-    def fake_gradient(self, slopes: PairFunction, parameters: Parameters) -> Float[Array, "N K dim"]:
+    def fake_gradient(self, slopes: PairSlopes, parameters: Parameters) -> Float[Array, "N K dim"]:
         tiling = self._tiling
 
         def body(*refs: Any, streams: Any, shared: Any) -> None:
@@ -84,12 +84,12 @@ class Wide:
 
             @pl.loop(0, tiling.num_blocks)
             def _(block: Array) -> None:
-                apply = self._for_block(slopes, parameters_ref, block, projections)
+                pair = self._pairs(parameters_ref, block, projections)
                 visits.project(block, projections)
 
                 @pl.loop(0, tiling.samples_per_tile)
                 def _(sample: Array) -> None:
-                    for k, slope in enumerate(apply(sample)):
+                    for k, slope in enumerate(slopes(*pair(sample))):
                         projections[sample * tiling.num_fakes + k, :LANES] = slope
 
                 visits.multiply_directions(block, projections.at[:, :LANES], staging, out)
@@ -104,7 +104,7 @@ class Wide:
         return rows.reshape(tiling.num_samples, tiling.num_fakes, tiling.dim)
 
     def direction_gradient(
-        self, slopes: PairFunction, parameters: Parameters
+        self, slopes: PairSlopes, parameters: Parameters
     ) -> Float[Array, "directions dim"]:
         tiling = self._tiling
         # With two tiles or more in a share, a block's partial sums are no larger than the fakes.
@@ -121,7 +121,7 @@ class Wide:
             visits = Visits(
                 tiling, operands, streams, num_visits, lambda i: (first + i, block), gap_passes=2
             )
-            apply = self._for_block(slopes, parameters_ref, block, projections)
+            pair = self._pairs(parameters_ref, block, projections)
             for unused_row in range(tiling.used_rows, ROWS):
                 transposed[:, unused_row] = mosaic.zeros()
 
@@ -132,7 +132,7 @@ class Wide:
                 # Samples past the end have gaps of 0, and so add nothing.
                 @pl.loop(0, tiling.samples_per_tile)
                 def _(sample: Array) -> None:
-                    for k, slope in enumerate(apply(sample)):
+                    for k, slope in enumerate(slopes(*pair(sample))):
                         transposed[:, sample * tiling.num_fakes + k] = slope
 
                 visits.multiply_gaps(index, transposed.at[:, :ROWS], staging, out, gaps)
@@ -165,15 +165,15 @@ class Wide:
         columns = mosaic.pad_to(parameters.T, parameters.shape[1], self._tiling.num_blocks * LANES)
         return kernel(*self._operands, columns)
 
-    def _for_block(
-        self, function: PairFunction, parameters: Any, block: Array, projections: Any
-    ) -> Callable[[Array], Registers]:
-        """`function` of a sample's place in the tile, with a block's parameters filled in."""
+    def _pairs(
+        self, parameters: Any, block: Array, projections: Any
+    ) -> Callable[[Array], tuple[Registers, Registers]]:
+        """From a sample's place in the tile to its projected gaps and the block's parameters."""
         num_fakes, lanes = self._tiling.num_fakes, pl.ds(block * LANES, LANES)
         values = [mosaic.load_lanes(parameters.at[i, lanes]) for i in range(parameters.shape[0])]
 
-        def apply(sample: Array) -> Registers:
+        def pair(sample: Array) -> tuple[Registers, Registers]:
             rows = (sample * num_fakes + k for k in range(num_fakes))
-            return function([mosaic.load_lanes(projections.at[r, :LANES]) for r in rows], values)
+            return [mosaic.load_lanes(projections.at[row, :LANES]) for row in rows], values
 
-        return apply
+        return pair

@@ -1,10 +1,9 @@
-"""Matrix products on the tensor cores, and the streams of tiles that feed them.
+"""Matrix products on the tensor cores.
 
 A float32 factor is split into bfloat16 pieces. Two keep 16 bits of it, more than tf32's 11, and
 three keep all 24. Unlike tf32, bfloat16 can be multiplied transposed or straight from registers.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,6 @@ from jaxtyping import Array
 from gpulosses._kernels import mosaic
 
 CHUNK = 32  # The columns of a tile.
-STAGES = 3
 
 
 def piece_buffer(*rows: int) -> Any:
@@ -77,44 +75,3 @@ def product(left: Sequence[Any], right: Sequence[Any], meanwhile: Callable[[], N
         return total[...]
 
     return pl.run_scoped(accumulate, plgpu.ACC((left[0].shape[0], right[0].shape[1]), jnp.float32))
-
-
-@dataclasses.dataclass(frozen=True)
-class Stream:
-    """Copies tiles to shared memory a few steps before they are used.
-
-    Attributes:
-        sources: from a step to the windows of device memory that it needs.
-        buffers: one for each window, with `STAGES` on the first axis.
-        barriers: one for each stage.
-        num_steps: when to stop.
-    """
-
-    sources: Callable[[Array], Sequence[Any]]
-    buffers: Sequence[Any]
-    barriers: Any
-    num_steps: Array | int
-
-    @staticmethod
-    def scratch(*buffers: Any) -> tuple[Sequence[Any], Any]:
-        return buffers, plgpu.Barrier(num_arrivals=len(buffers), num_barriers=STAGES)
-
-    def start(self) -> None:
-        for step in range(STAGES - 1):
-            self._fetch(jnp.asarray(step))
-
-    def wait(self, step: Array) -> list[Any]:
-        stage = lax.rem(step, STAGES)
-        plgpu.barrier_wait(self.barriers.at[stage])
-        return [buffer.at[stage] for buffer in self.buffers]
-
-    def advance(self, step: Array) -> None:
-        """Refills the stage before `step`. Threads must have synchronised since they read it."""
-        self._fetch(step + STAGES - 1)
-
-    def _fetch(self, step: Array) -> None:
-        @pl.when(step < self.num_steps)
-        def _() -> None:
-            stage = lax.rem(step, STAGES)
-            for source, buffer in zip(self.sources(step), self.buffers, strict=True):
-                plgpu.copy_gmem_to_smem(source, buffer.at[stage], self.barriers.at[stage])
