@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.floor import Work
 
 OURS = "gpulosses"
+MakeInputs = Callable[[], tuple[np.ndarray, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Contender:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One problem. It is sent to other processes, so its functions must be picklable.
+    """One problem. Its functions are sent to other processes, so they must be picklable.
 
     Attributes:
         contenders: the first is named `OURS`, and the others must agree with it.
@@ -36,7 +37,7 @@ class Case:
     """
 
     name: str
-    make_inputs: Callable[[], tuple[np.ndarray, ...]]
+    make_inputs: MakeInputs
     contenders: tuple[Contender, ...]
     work: Work
     tolerance: float

@@ -20,8 +20,7 @@ def cases(quick: bool) -> list[Case]:
         _case(16384, 10, 1024, 64, "exact"),
         _case(16384, 32, 1024, 2, "rbf"),
         _case(1000, 10, 100, 784, "exact", temperature=None),
-        _case(16384, 10, 1024, 2, "exact", temperature=None),
-        # How the time grows, at sizes that the peers have no memory for.
+        # How the time grows, with ten times N or ten times the directions.
         _case(163840, 10, 1024, 2, "exact", alone=True),
         _case(16384, 10, 10240, 2, "exact", alone=True),
         _case(163840, 10, 1024, 64, "exact", alone=True),

@@ -1,10 +1,12 @@
 """Sliced ISL as a careful user would write it, in the forms that compilers do best on.
 
-Each form runs in JAX and in PyTorch, with `xp` standing for `jax.numpy` or `torch`.
+Each form runs in JAX and in PyTorch, with `xp` standing for `jax.numpy` or `torch`. Both keep the
+bins in separate arrays: stacking them, or looping over blocks of directions, is slower.
 """
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,26 +14,24 @@ import jax.numpy as jnp
 
 from benchmarks.case import Contender
 
-_BLOCK = 64
-
 
 def contenders(histogram: str, temperature: float | None) -> list[Contender]:
-    def loss(function: Any, form: str) -> Any:
-        return functools.partial(function, form=form, histogram=histogram, temperature=temperature)
-
-    return [
-        Contender("jax.jit, stacked bins", "jax", loss(_jax_loss, "stacked")),
-        Contender("jax.jit, separate bins", "jax", loss(_jax_loss, "separate")),
-        Contender("jax.jit, in blocks", "jax", loss(_blocked_jax_loss, "stacked")),
-        Contender("torch.compile, stacked bins", "torch", _TorchLoss(loss(_loss, "stacked"))),
-        Contender("torch.compile, separate bins", "torch", _TorchLoss(loss(_loss, "separate"))),
-    ]
+    peers = []
+    for name, project in [("one product", _one_product), ("fake by fake", _fake_by_fake)]:
+        loss = functools.partial(_loss, project, histogram, temperature)
+        peers.append(Contender(f"jax.jit, {name}", "jax", functools.partial(_in_jax, loss)))
+        peers.append(Contender(f"torch.compile, {name}", "torch", _InTorch(loss)))
+    return peers
 
 
-class _TorchLoss:
-    """Imports torch only in the process that runs it."""
+def _in_jax(loss: Callable[..., Any], *inputs: Any) -> Any:
+    return loss(jnp, jax.nn.sigmoid, jax.lax.stop_gradient, *inputs)
 
-    def __init__(self, loss: Any) -> None:
+
+class _InTorch:
+    """Imports torch only on arriving in the process that runs it."""
+
+    def __init__(self, loss: Callable[..., Any]) -> None:
         self._loss = loss
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -41,67 +41,45 @@ class _TorchLoss:
         return self._loss(self._torch, self._torch.sigmoid, self._torch.detach, *inputs)
 
 
-def _jax_loss(*inputs: Any, **options: Any) -> Any:
-    return _loss(jnp, jax.nn.sigmoid, jax.lax.stop_gradient, *inputs, **options)
+def _one_product(xp: Any, gaps: Any, directions: Any) -> list[Any]:
+    return list(xp.einsum("nkd,ld->kln", gaps, directions))
 
 
-def _blocked_jax_loss(fake: Any, real: Any, directions: Any, **options: Any) -> Any:
-    def block(directions: Any) -> Any:
-        return _jax_loss(fake, real, directions, **options)
-
-    size = max(s for s in range(1, _BLOCK + 1) if len(directions) % s == 0)
-    return jax.lax.map(jax.checkpoint(block), directions.reshape(-1, size, real.shape[1])).mean()
+def _fake_by_fake(xp: Any, gaps: Any, directions: Any) -> list[Any]:
+    """With short vectors there is no matrix product, so the compiler can fuse the projection."""
+    _, num_fakes, dim = gaps.shape
+    if dim > 4:
+        return [directions @ gaps[:, k].T for k in range(num_fakes)]
+    return [
+        sum(directions[:, i, None] * gaps[None, :, k, i] for i in range(dim))
+        for k in range(num_fakes)
+    ]
 
 
 def _loss(
+    project: Callable[..., list[Any]],
+    histogram: str,
+    temperature: Any,
     xp: Any,
     sigmoid: Any,
     detach: Any,
     fake: Any,
     real: Any,
     directions: Any,
-    *,
-    form: str,
-    histogram: str,
-    temperature: Any,
 ) -> Any:
-    gaps = xp.einsum("nkd,ld->kln", real[:, None] - fake, directions)
+    gaps = project(xp, real[:, None] - fake, directions)
     if temperature is None:
-        logs = xp.log(xp.where(gaps == 0, 1.0, xp.abs(gaps)))
-        temperature = detach(0.1 * xp.exp(logs.sum((0, 2)) / (gaps != 0).sum((0, 2))))[:, None]
-    below = sigmoid(gaps / temperature)
-    sums = _BIN_SUMS[histogram, form](xp, below)
-    return ((sums / sums.sum(0) - 1 / len(sums)) ** 2).sum(0).mean()
-
-
-def _exact_stacked(xp: Any, below: Any) -> Any:
-    zero = xp.zeros_like(below[:1])
-    law = zero + 1
-    for p in below:
-        law = xp.concatenate([law * (1 - p), zero]) + xp.concatenate([zero, law * p])
-    return law.sum(2)
-
-
-def _exact_separate(xp: Any, below: Any) -> Any:
-    law = [1]
-    for p in below:
-        law = [stay * (1 - p) + rise * p for stay, rise in zip([*law, 0], [0, *law], strict=True)]
-    return xp.stack([weights.sum(1) for weights in law])
-
-
-def _rbf_stacked(xp: Any, below: Any) -> Any:
-    bins = xp.cumsum(xp.ones_like(xp.concatenate([below[:, :1, :1], below[:1, :1, :1]])), 0) - 1
-    return xp.exp(-50 * (below.sum(0) - bins) ** 2).sum(2)
-
-
-def _rbf_separate(xp: Any, below: Any) -> Any:
-    ranks = below.sum(0)
-    return xp.stack([xp.exp(-50 * (ranks - j) ** 2).sum(1) for j in range(len(below) + 1)])
-
-
-_BIN_SUMS = {
-    ("exact", "stacked"): _exact_stacked,
-    ("exact", "separate"): _exact_separate,
-    ("rbf", "stacked"): _rbf_stacked,
-    ("rbf", "separate"): _rbf_separate,
-}
+        logs: Any = sum(xp.log(xp.where(gap == 0, 1.0, xp.abs(gap))) for gap in gaps)
+        counts: Any = sum(xp.where(gap == 0, 0.0, 1.0) for gap in gaps)
+        temperature = detach(0.1 * xp.exp(logs.sum(1) / counts.sum(1)))[:, None]
+    below = [sigmoid(gap / temperature) for gap in gaps]
+    if histogram == "rbf":
+        ranks = sum(below)
+        weights = [xp.exp(-50 * (ranks - j) ** 2) for j in range(len(below) + 1)]
+    else:
+        weights: list[Any] = [1]
+        for p in below:
+            pairs = zip([*weights, 0], [0, *weights], strict=True)
+            weights = [stays * (1 - p) + rises * p for stays, rises in pairs]
+    sums = xp.stack([weight.sum(1) for weight in weights])
+    return ((sums / sums.sum(0)[None] - 1 / len(sums)) ** 2).sum(0).mean()

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.case import Case, Contender
+from benchmarks.case import Contender, MakeInputs
 
 # Calls rotate among copies of the inputs, up to this size, so that the L2 cache cannot hold them.
 _ROTATED_BYTES, _MAX_COPIES = 128 * 2**20, 8
@@ -95,8 +95,8 @@ class _Torch:
 class Runner:
     """Compiles a contender when made. `measure` then needs the device to itself."""
 
-    def __init__(self, case: Case, contender: Contender) -> None:
-        inputs = case.make_inputs()
+    def __init__(self, make_inputs: MakeInputs, contender: Contender) -> None:
+        inputs = make_inputs()
         copies = min(_MAX_COPIES, -(-_ROTATED_BYTES // sum(x.nbytes for x in inputs)))
         framework = {"jax": _Jax, "torch": _Torch}[contender.framework]
         self._framework = framework(contender.loss, [inputs] * copies)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.case import Case, Contender
+from benchmarks.case import Case, Contender, MakeInputs
 from benchmarks.runners import Runner
 
 Outcome = tuple[dict[str, Any], Any]
@@ -32,7 +32,8 @@ class _Worker:
     def __init__(self, case: Case, contender: Contender, cache: str) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, pipe = context.Pipe()
-        self._process = context.Process(target=_serve, args=(pipe, case, contender, cache))
+        args = (pipe, case.make_inputs, contender, cache)
+        self._process = context.Process(target=_serve, args=args)
         self._process.start()
         pipe.close()
         self._error: str | None = None
@@ -60,12 +61,11 @@ class _Worker:
         self._process.join()
 
 
-def _serve(pipe: Connection, case: Case, contender: Contender, cache: str) -> None:
+def _serve(pipe: Connection, make_inputs: MakeInputs, contender: Contender, cache: str) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    # An empty cache, so that compile time is that of a first run, and no pool to outlive us.
+    # An empty cache, so that compile time is that of a first run.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache, str(os.getpid()))
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    runner = Runner(case, contender)
+    runner = Runner(make_inputs, contender)
     pipe.send("compiled")
     pipe.recv()
     pipe.send((runner.measure(), runner.outputs()))

@@ -70,6 +70,12 @@ def test_falls_back_or_says_why(kernel_support):
                 count_kernels(mosaic_loss, *args)
 
 
+@pytest.mark.parametrize("shape", [(10**6, 10, 1, 1), (64, 10, 100, 49152)], ids=str)
+def test_xla_takes_the_shapes_that_it_is_faster_on(shape, kernel_support):
+    assert count_kernels(sliced, *abstract(*shape)) == 0
+    assert count_kernels(mosaic_loss, *abstract(*shape)) == 2
+
+
 def test_partitioned_inputs_fall_back(kernel_support):
     mesh = AbstractMesh((2,), ("batch",))
     fake, real, directions = abstract(1000, 4, 99, 2)

@@ -47,7 +47,7 @@ def test_matches_float64(shape, histogram, temperature, implementation):
 
 
 @pytest.mark.parametrize("histogram", ["exact", "rbf"])
-@pytest.mark.parametrize("num_fakes", [2, 7, 33, 70])
+@pytest.mark.parametrize("num_fakes", [2, 12, 13, 66])
 def test_any_number_of_fakes(num_fakes, histogram):
     check_against_float64((21, num_fakes, 3, 5), None, None, histogram=histogram)
 
@@ -76,14 +76,17 @@ def test_large_awkward_sizes_on_the_gpu(shape, histogram, temperature, mosaic):
     check_against_float64(shape, temperature, mosaic, histogram=histogram)
 
 
-def test_default_precision_survives_a_large_offset(implementation):
+@pytest.mark.parametrize("histogram", ["exact", "rbf"])
+def test_default_precision_survives_a_large_offset(histogram, implementation):
     fake, real, directions = samples(12, 5, 4, 12)
     args = (fake + 1e4, real + 1e4, directions)
     with jax.default_matmul_precision("default"):
-        ours = jax.value_and_grad(sliced)(*args, 0.3, implementation=implementation)
+        loss = functools.partial(sliced, histogram=histogram, implementation=implementation)
+        ours = jax.value_and_grad(loss)(*args, 0.3)
+    truth = jax.value_and_grad(functools.partial(reference.loss, histogram=histogram))
     # The kernels keep 16 bits of each factor. XLA's tf32 keeps 11.
     tolerance = 1e-3 if implementation == "mosaic" else 2e-2
-    assert_close(ours, in_float64(jax.value_and_grad(reference.loss), *args, 0.3), tolerance)
+    assert_close(ours, in_float64(truth, *args, 0.3), tolerance)
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])

@@ -43,6 +43,7 @@ class _Backend:
             reference=functools.partial(run, "gpulosses._isl.xla"),
             implementation=self.implementation,
             limitation=_kernel_limitation(arrays[0]),
+            kernel_is_faster=_kernel_is_faster(arrays[0], arrays[2]),
         )(*arrays)
 
 
@@ -52,6 +53,12 @@ def _kernel_limitation(fake: Float[Array, "N K dim"]) -> str | None:
     if fake.shape[1] > _MAX_KERNEL_FAKES:
         return f"the ISL kernels take K up to {_MAX_KERNEL_FAKES}, and K is {fake.shape[1]}"
     return None
+
+
+def _kernel_is_faster(fake: Float[Array, "N K dim"], directions: Array) -> bool:
+    """Not where much work meets few threads, which are shared out by direction and by fake."""
+    num_fakes, dim = fake.shape[0] * fake.shape[1], fake.shape[2]
+    return not ((len(directions) < 4 and num_fakes > 2**17) or (num_fakes < 4096 and dim > 1024))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

@@ -16,7 +16,7 @@ Directions = Float[Array, "directions dim"]
 Temperatures = Float[Array, " directions"]
 BinSums = Float[Array, "directions bins"]
 
-_PROJECTIONS_PER_BLOCK = 2**22
+_PROJECTIONS_PER_BLOCK = 2**23
 # Up to here a matrix product is slower than multiplying and adding, and less precise.
 _MAX_ELEMENTWISE_DIM = 4
 

@@ -21,7 +21,7 @@ from gpulosses._kernels.isl_pairs import AddPair, PairSlopes, Parameters, Regist
 from gpulosses._kernels.mosaic import LANES
 from gpulosses._kernels.stream import STAGES, Stream
 
-_BLOCKS = 8 * mosaic.MULTIPROCESSORS
+_BLOCKS = 4 * mosaic.MULTIPROCESSORS
 _MIN_LOOP_LENGTH = 8
 _BATCH = 32
 
@@ -104,7 +104,7 @@ def _sweep(
         def sources(batch: Array) -> list[Any]:
             return [summed_ref.at[pl.ds(start + batch * _BATCH, _BATCH)]]
 
-        stream = Stream(sources, *stream_scratch, num_batches)
+        stream = Stream(sources, stream_scratch, num_batches)
         stream.start()
         lanes = pl.ds(lane_block * LANES, LANES)
         row = [mosaic.load_lanes(owned_ref.at[i, lanes]) for i in range(owned.shape[1])]
@@ -131,6 +131,6 @@ def _sweep(
         f"isl_narrow_{name}",
         (num_shares, width, lane_blocks * LANES),
         num_shares * lane_blocks,
-        stream_scratch=Stream.scratch(plgpu.SMEM((STAGES, _BATCH, rows.shape[1]), jnp.float32)),
+        stream_scratch=Stream.allocate(plgpu.SMEM((STAGES, _BATCH, rows.shape[1]), jnp.float32)),
     )
     return jnp.sum(kernel(columns, rows), axis=0).T[: len(owned)]

@@ -48,6 +48,11 @@ class Tiling:
         return pl.cdiv(self.num_directions, LANES)
 
     @property
+    def used_lanes(self) -> int:
+        """How many of a block's directions are worth projecting on."""
+        return min(LANES, 8 * pl.cdiv(self.num_directions, 8))
+
+    @property
     def num_chunks(self) -> int:
         return pl.cdiv(self.dim, CHUNK)
 
@@ -75,8 +80,8 @@ class Tiling:
     def stream_scratch(self) -> tuple[Any, Any]:
         real = plgpu.SMEM((STAGES, self._real_rows, CHUNK), jnp.float32)
         return (
-            Stream.scratch(tiles.float_buffer(STAGES, ROWS), real),
-            Stream.scratch(tiles.piece_buffer(STAGES, self.num_pieces, LANES)),
+            Stream.allocate(tiles.float_buffer(STAGES, ROWS), real),
+            Stream.allocate(tiles.piece_buffer(STAGES, self.num_pieces, LANES)),
         )
 
     @property
@@ -126,15 +131,16 @@ class Visits:
             _, block = place(lax.div(step, self._direction_steps))
             return (directions.at[:, pl.ds(block * LANES, LANES), columns(step)],)
 
-        self._gaps = Stream(gap_sources, *gap_scratch, num_visits * self._gap_steps)
+        self._gaps = Stream(gap_sources, gap_scratch, num_visits * self._gap_steps)
         self._directions = Stream(
-            direction_sources, *direction_scratch, num_visits * self._direction_steps
+            direction_sources, direction_scratch, num_visits * self._direction_steps
         )
         self._gaps.start()
         self._directions.start()
 
     def project(self, visit: Array, projections: Any) -> None:
         """Writes the projected gaps to shared memory, one direction a column."""
+        used = self._tiling.used_lanes
 
         def add_chunk(chunk: Array, total: Array) -> Array:
             gap_step = visit * self._gap_steps + chunk
@@ -146,15 +152,19 @@ class Visits:
                 self._directions.advance(direction_step)
 
             gaps = self._gap_pieces(gap_step)
-            directions = [p.transpose((1, 0)) for p in self._direction_pieces(direction_step)]
+            directions = [
+                p.at[:used].transpose((1, 0)) for p in self._direction_pieces(direction_step)
+            ]
             # Tensor cores round their own sums towards zero, which adds up over long vectors.
             return total + tiles.product(gaps, directions, advance)
 
-        zeros = mosaic.zeros((ROWS, LANES), plgpu.Layout.WGMMA)
+        zeros = mosaic.zeros((ROWS, used), plgpu.Layout.WGMMA)
         total = lax.fori_loop(0, self._tiling.num_chunks, add_chunk, zeros)
         # The last visit's copies read this memory, and write where this visit's will add.
         plgpu.wait_smem_to_gmem(0)
-        projections[:, :LANES] = total
+        projections[:, :used] = total
+        if used < LANES:
+            projections[:, used:LANES] = mosaic.zeros((ROWS, LANES - used), plgpu.Layout.WGMMA)
         plgpu.commit_smem()
 
     def multiply_directions(self, visit: Array, slopes: Any, staging: Any, out: Any) -> None:

@@ -76,10 +76,15 @@ class Wide:
         def body(*refs: Any, streams: Any, shared: Any) -> None:
             *operands, parameters_ref, out_ref = refs
             projections, staging = shared
-            tile, _ = mosaic.block_index(1)
+            tile = mosaic.block_index(1)[0]
             out = out_ref.at[pl.ds(tile * tiling.used_rows, tiling.used_rows)]
             visits = Visits(
-                tiling, operands, streams, tiling.num_blocks, lambda i: (tile, i), direction_passes=2
+                tiling,
+                operands,
+                streams,
+                tiling.num_blocks,
+                lambda i: (tile, i),
+                direction_passes=2,
             )
 
             @pl.loop(0, tiling.num_blocks)

@@ -63,13 +63,21 @@ def zeros(shape: tuple[int, ...] = (LANES,), layout: Any = LANE_LAYOUT) -> Array
     return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
 
 
-@plgpu.inline_mgpu(
-    arg_types=(LANE_LAYOUT,),
-    return_type=plgpu.ShapeDtypeStruct((LANES,), jnp.float32, layout=LANE_LAYOUT),
-)
-def reciprocal(_: Any, x: Any) -> Any:
+def reciprocal(x: Lanes) -> Lanes:
     """One instruction, right to 1 ulp. Pallas lowers `1 / x` to about ten."""
-    return x.foreach(lambda value, _: nvvm.rcp_approx_ftz_f(value), create_array=True)
+
+    def emit(_: Any, registers: Any) -> Any:
+        return registers.foreach(lambda value, _: nvvm.rcp_approx_ftz_f(value), create_array=True)
+
+    return inline(emit, (LANE_LAYOUT,), x.shape, LANE_LAYOUT)(x)
+
+
+def inline(
+    emit: Callable[..., Any], arg_types: tuple[Any, ...], shape: tuple[int, ...], layout: Any
+) -> Callable[..., Array]:
+    """A float32 operation written in Mosaic's own terms. The interpreter cannot run it."""
+    result = plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=layout)
+    return plgpu.inline_mgpu(arg_types=arg_types, return_type=result)(emit)
 
 
 def pad_to(array: Array, *shape: int) -> Array:

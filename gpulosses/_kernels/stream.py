@@ -19,18 +19,17 @@ class Stream:
 
     Attributes:
         sources: from a step to the windows of device memory that it needs.
-        buffers: one for each window, with `STAGES` on the first axis.
-        barriers: one for each stage.
+        scratch: references to what `Stream.allocate` asked for.
         num_steps: when to stop.
     """
 
     sources: Callable[[Array], Sequence[Any]]
-    buffers: Sequence[Any]
-    barriers: Any
+    scratch: tuple[Sequence[Any], Any]
     num_steps: Array | int
 
     @staticmethod
-    def scratch(*buffers: Any) -> tuple[Sequence[Any], Any]:
+    def allocate(*buffers: Any) -> tuple[Sequence[Any], Any]:
+        """Takes one buffer for each window, with `STAGES` on its first axis."""
         return buffers, plgpu.Barrier(num_arrivals=len(buffers), num_barriers=STAGES)
 
     def start(self) -> None:
@@ -38,17 +37,20 @@ class Stream:
             self._fetch(jnp.asarray(step))
 
     def wait(self, step: Array) -> list[Any]:
+        buffers, barriers = self.scratch
         stage = lax.rem(step, STAGES)
-        plgpu.barrier_wait(self.barriers.at[stage])
-        return [buffer.at[stage] for buffer in self.buffers]
+        plgpu.barrier_wait(barriers.at[stage])
+        return [buffer.at[stage] for buffer in buffers]
 
     def advance(self, step: Array) -> None:
         """Refills the stage before `step`. Threads must have synchronised since they read it."""
         self._fetch(step + STAGES - 1)
 
     def _fetch(self, step: Array) -> None:
+        buffers, barriers = self.scratch
+
         @pl.when(step < self.num_steps)
         def _() -> None:
             stage = lax.rem(step, STAGES)
-            for source, buffer in zip(self.sources(step), self.buffers, strict=True):
-                plgpu.copy_gmem_to_smem(source, buffer.at[stage], self.barriers.at[stage])
+            for source, buffer in zip(self.sources(step), buffers, strict=True):
+                plgpu.copy_gmem_to_smem(source, buffer.at[stage], barriers.at[stage])

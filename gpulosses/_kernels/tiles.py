@@ -4,6 +4,9 @@ A float32 factor is split into bfloat16 pieces. Two keep 16 bits of it, more tha
 three keep all 24. Unlike tf32, bfloat16 can be multiplied transposed or straight from registers.
 """
 
+# Pallas leaves a method of its transforms abstract.
+# pyright: reportAbstractUsage=false
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,10 +43,6 @@ def load_repeated(ref: Any, repeats: int, rows: int) -> Array:
     """`jnp.repeat(load(ref), repeats, axis=0)[:rows]`, which Pallas cannot lower."""
     shape, layout = (rows, ref.shape[1]), plgpu.Layout.WGMMA
 
-    @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), layout),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=layout),
-    )
     def gather(_: Any, source: Any, template: Any) -> Any:
         def element(_: Any, index: Any) -> Any:
             row = arith.divui(index[0], mgpu.c(repeats, ir.IndexType.get()))
@@ -51,7 +50,8 @@ def load_repeated(ref: Any, repeats: int, rows: int) -> Array:
 
         return template.foreach(element, create_array=True)
 
-    return gather(ref, mosaic.zeros(shape, layout))
+    operation = mosaic.inline(gather, (plgpu.RefType(), layout), shape, layout)
+    return operation(ref, mosaic.zeros(shape, layout))
 
 
 def split(matrix: Array, num_pieces: int) -> list[Array]:
@@ -74,4 +74,6 @@ def product(left: Sequence[Any], right: Sequence[Any], meanwhile: Callable[[], N
         meanwhile()
         return total[...]
 
-    return pl.run_scoped(accumulate, plgpu.ACC((left[0].shape[0], right[0].shape[1]), jnp.float32))
+    return pl.run_scoped(
+        accumulate, plgpu.WGMMAAccumulatorRef((left[0].shape[0], right[0].shape[1]), jnp.float32)
+    )
