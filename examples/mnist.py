@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 from pathlib import Path
 
 import equinox as eqx
@@ -30,13 +31,39 @@ class Settings:
     channels: int
 
 
-ON_CPU = Settings(steps=1800, samples=160, fakes=2, directions=64, channels=8)
+ON_CPU = Settings(steps=1500, samples=160, fakes=2, directions=64, channels=8)
 ON_GPU = Settings(steps=5000, samples=1000, fakes=10, directions=100, channels=16)
+
+
+class ConvTranspose(eqx.Module):
+    """A transposed convolution with a 4 x 4 kernel and stride 2, which doubles an image's size.
+
+    Each pixel paints a 4 x 4 patch, and the patches overlap. Written as one matrix product, it is
+    many times faster on large batches of small images than `eqx.nn.ConvTranspose2d`.
+    """
+
+    patches: eqx.nn.Linear
+    bias: Float[Array, " out"]
+
+    def __init__(self, in_channels: int, out_channels: int, key: PRNGKeyArray) -> None:
+        self.patches = eqx.nn.Linear(in_channels, 16 * out_channels, use_bias=False, key=key)
+        self.bias = jnp.zeros(out_channels)
+
+    def __call__(self, x: Float[Array, "size size in"]) -> Float[Array, "2*size 2*size out"]:
+        size = len(x)
+        # Each axis of a patch is split into a half and a pixel within that half.
+        patches = jax.vmap(jax.vmap(self.patches))(x / 4).reshape(size, size, 2, 2, 2, 2, -1)
+        canvas = sum(
+            jnp.pad(patches[:, :, i, j], [(i, 1 - i), (j, 1 - j), (0, 0), (0, 0), (0, 0)])
+            for i, j in itertools.product(range(2), repeat=2)
+        )
+        pixels = jnp.swapaxes(canvas, 1, 2).reshape(2 * size + 2, 2 * size + 2, -1)
+        return pixels[1:-1, 1:-1] + self.bias
 
 
 class Generator(eqx.Module):
     dense: tuple[eqx.nn.Linear, eqx.nn.Linear]
-    upsample: tuple[eqx.nn.ConvTranspose2d, eqx.nn.ConvTranspose2d]
+    upsample: tuple[ConvTranspose, ConvTranspose]
 
     def __init__(self, channels: int, key: PRNGKeyArray) -> None:
         keys = jax.random.split(key, 4)
@@ -45,16 +72,16 @@ class Generator(eqx.Module):
             eqx.nn.Linear(256, 2 * channels * 7 * 7, key=keys[1]),
         )
         self.upsample = (
-            eqx.nn.ConvTranspose2d(2 * channels, channels, 4, stride=2, padding=1, key=keys[2]),
-            eqx.nn.ConvTranspose2d(channels, 1, 4, stride=2, padding=1, key=keys[3]),
+            ConvTranspose(2 * channels, channels, key=keys[2]),
+            ConvTranspose(channels, 1, key=keys[3]),
         )
 
     def __call__(self, noise: Float[Array, " noise"], digit: Array) -> Float[Array, "28 28"]:
         x = jnp.concatenate([noise, 3 * jax.nn.one_hot(digit, 10)])
         for layer in self.dense:
             x = jax.nn.leaky_relu(layer(x))
-        x = jax.nn.leaky_relu(self.upsample[0](x.reshape(-1, 7, 7)))
-        return jax.nn.sigmoid(4 * self.upsample[1](x)[0] - 2)  # Starts dark, as most pixels are.
+        x = jax.nn.leaky_relu(self.upsample[0](x.reshape(7, 7, -1)))
+        return jax.nn.sigmoid(4 * self.upsample[1](x)[..., 0] - 2)  # Most pixels are dark.
 
 
 @eqx.filter_jit

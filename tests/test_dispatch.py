@@ -76,6 +76,13 @@ def test_xla_takes_the_shapes_that_it_is_faster_on(shape, kernel_support):
     assert count_kernels(mosaic_loss, *abstract(*shape)) == 2
 
 
+def test_batch_too_large_for_the_grid_falls_back(kernel_support):
+    args = [x.update(shape=(2**16, *x.shape)) for x in abstract(9, 2, 9, 2)]
+    assert count_kernels(jax.vmap(sliced), *args) == 0
+    with pytest.raises(ValueError, match="65,535"):
+        count_kernels(jax.vmap(mosaic_loss), *args)
+
+
 def test_partitioned_inputs_fall_back(kernel_support):
     mesh = AbstractMesh((2,), ("batch",))
     fake, real, directions = abstract(1000, 4, 99, 2)

@@ -59,13 +59,28 @@ def test_transform(name, implementation):
 
 
 @pytest.mark.parametrize("dim", [2, 9])
-@pytest.mark.parametrize("name", ["vmap of grad", "grad of grad of scan"])
-def test_transform_of_kernel_with_automatic_temperature(name, dim, kernel_support):
+@pytest.mark.parametrize("name", [name for name in TRANSFORMS if name != "grad of grad"])
+def test_transform_of_kernel(name, dim, kernel_support):
     ours = TRANSFORMS[name](functools.partial(sliced, implementation="mosaic"))
-    args = samples(20, 3, 3, dim)
-    assert "mosaic_gpu" in kernels.lower_for_cuda(ours, *args)
+    args = (*samples(20, 3, 3, dim), np.float32(0.4))
     if kernels.ON_HOPPER:
-        assert_close(ours(*args), in_float64(TRANSFORMS[name](reference.loss), *args))
+        assert_close(jax.jit(ours)(*args), in_float64(TRANSFORMS[name](reference.loss), *args))
+    else:
+        assert "mosaic_gpu" in kernels.lower_for_cuda(ours, *args)
+
+
+@pytest.mark.parametrize("dim", [2, 9])
+def test_three_vmaps_over_every_argument(dim, kernel_support):
+    def nested(loss):
+        return jax.vmap(jax.vmap(jax.vmap(jax.grad(loss))))
+
+    stacks = zip(*(samples(20, 3, 3, dim, seed) for seed in range(8)), strict=True)
+    args = [np.reshape(stack, (2, 2, 2, *stack[0].shape)) for stack in stacks]
+    ours = nested(functools.partial(sliced, implementation="mosaic"))
+    if kernels.ON_HOPPER:
+        assert_close(ours(*args), in_float64(nested(reference.loss), *args))
+    else:
+        assert "mosaic_gpu" in kernels.lower_for_cuda(ours, *args)
 
 
 @pytest.mark.parametrize("histogram", ["exact", "rbf"])

@@ -96,6 +96,13 @@ def test_uneven_blocks_of_directions(monkeypatch, dim, implementation):
     check_against_float64((11, 4, 7, dim), 0.3, implementation)
 
 
+@pytest.mark.parametrize("shape", [(39, 2, 6, 1), (7, 2, 3, 9)], ids=str)
+def test_unrolled_loops_and_their_tails(shape, monkeypatch, mosaic):
+    monkeypatch.setattr("gpulosses._kernels.isl_pairs._PAIRS_WORTH_A_LONGER_COMPILE", 0)
+    monkeypatch.setattr("gpulosses._kernels.isl_narrow._BLOCKS", 1)
+    check_against_float64(shape, 0.3, mosaic)
+
+
 @pytest.mark.parametrize("divergence", reference.DIVERGENCES)
 def test_divergences(divergence):
     check_against_float64((200, 4, 3, 2), None, None, divergence=divergence)

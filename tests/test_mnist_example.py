@@ -4,10 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from matplotlib import image
 
+from examples.mnist import ConvTranspose
 from examples.mnist_data import load_digits
 
 LABELS = np.arange(205, dtype=np.uint8) % 10
@@ -26,6 +28,17 @@ def test_training_brings_samples_closer(tmp_path):
     assert after < before / 2
     assert image.imread(tmp_path / "samples.png").shape[:2] == (4 * 28, 20 * 28)
     assert image.imread(tmp_path / "loss.png").std() > 0
+
+
+def test_upsampling_is_a_transposed_convolution():
+    layer, x = (
+        ConvTranspose(3, 2, jax.random.key(0)),
+        jax.random.normal(jax.random.key(1), (5, 5, 3)),
+    )
+    kernel = layer.patches.weight.reshape(2, 2, 2, 2, 2, 3).swapaxes(1, 2).reshape(4, 4, 2, 3)
+    expected = jax.lax.conv_transpose(x[None] / 4, kernel, (2, 2), "SAME", transpose_kernel=True)
+    with jax.numpy_rank_promotion("allow"):
+        np.testing.assert_allclose(layer(x), expected[0], atol=1e-6)
 
 
 @pytest.mark.parametrize("form", ["npz", "idx", "gzip"])

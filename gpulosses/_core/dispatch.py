@@ -114,7 +114,16 @@ def _jvp(primals: Any, tangents: Any, *, twins: Twins) -> tuple[Array, Array]:
 
 def _batch(args: Any, axes: Any, *, twins: Twins) -> tuple[Array, int]:
     kernel, reference = (jax.vmap(f, tuple(axes)) for f in (twins.kernel, twins.reference))
-    return dataclasses.replace(twins, kernel=kernel, reference=reference)(*args), 0
+    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+    too_many = None if 0 < size < 2**16 else f"`vmap` over a kernel takes 1 to 65,535, not {size}"
+    batched = dataclasses.replace(
+        twins,
+        # The GPU's copy engine has room for one batch axis, so a further `vmap` becomes a loop.
+        kernel=jax.custom_batching.sequential_vmap(kernel),
+        reference=reference,
+        limitation=too_many,
+    )
+    return batched(*args), 0
 
 
 _twins_p = Primitive("gpulosses_twins")

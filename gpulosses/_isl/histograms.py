@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import importlib
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from gpulosses._core.dispatch import Implementation, Twins
@@ -87,8 +88,7 @@ def sliced_histograms(
         temperatures = jnp.full(len(directions), valid, dtype)
     temperatures = jnp.maximum(temperatures, jnp.finfo(dtype).tiny)
 
-    # `custom_vjp` rules out forward mode, so "xla" lets JAX differentiate the blocks itself.
-    bin_sums = _bin_sums if implementation == "xla" else _bin_sums_with_vjp
+    bin_sums = _bin_sums_with_jvp if implementation == "xla" else _bin_sums_with_vjp
     sums = bin_sums(backend, fake, real, directions, temperatures)
     return sums / jnp.sum(sums, axis=1, keepdims=True)
 
@@ -117,5 +117,21 @@ def _backward(backend: _Backend, arrays: tuple[Array, ...], cotangent: Array) ->
     return d_fake, -jnp.sum(d_fake, axis=1), d_directions, d_temperatures
 
 
+def _jvp(backend: _Backend, arrays: Any, tangents: Any) -> tuple[Array, Array]:
+    """The transpose of `_backward`, which reverse mode transposes back."""
+    sums = _bin_sums(backend, *arrays)
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+    def pullback(cotangent: Array) -> list[Array]:
+        gradients = _backward(backend, arrays, cotangent)
+        return [gradients[i] for i in moving]
+
+    [tangent] = jax.linear_transpose(pullback, sums)([tangents[i] for i in moving])
+    return sums, tangent
+
+
+# `custom_vjp` rules out forward mode, and a kernel cannot be transposed.
+_bin_sums_with_jvp = jax.custom_jvp(_bin_sums, nondiff_argnums=(0,))
+_bin_sums_with_jvp.defjvp(_jvp, symbolic_zeros=True)
 _bin_sums_with_vjp = jax.custom_vjp(_bin_sums, nondiff_argnums=(0,))
 _bin_sums_with_vjp.defvjp(_forward, _backward)

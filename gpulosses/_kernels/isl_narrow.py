@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gpulosses._core.poisson_binomial import dot
-from gpulosses._kernels import mosaic
+from gpulosses._kernels import isl_pairs, mosaic
 from gpulosses._kernels.isl_pairs import AddPair, PairSlopes, Parameters, Registers
 from gpulosses._kernels.mosaic import LANES
 from gpulosses._kernels.stream import STAGES, Stream
@@ -45,7 +45,7 @@ class Narrow:
             return add(totals, *self._project(sample, direction))
 
         samples, directions = self._tables(parameters)
-        return _sweep(add_terms, "sum", directions, samples, width)
+        return _sweep(add_terms, "sum", directions, samples, width, self._unroll)
 
     def fake_gradient(self, slopes: PairSlopes, parameters: Parameters) -> Float[Array, "N K dim"]:
         _, num_fakes, dim = self.gaps.shape
@@ -55,7 +55,9 @@ class Narrow:
             return list(map(lax.add, itertools.starmap(lax.mul, factors), totals))
 
         samples, directions = self._tables(parameters)
-        gradient = _sweep(add_terms, "fake_gradient", samples, directions, num_fakes * dim)
+        gradient = _sweep(
+            add_terms, "fake_gradient", samples, directions, num_fakes * dim, self._unroll
+        )
         return gradient.reshape(self.gaps.shape)
 
     def direction_gradient(
@@ -68,7 +70,11 @@ class Narrow:
             return [dot(per_fake, sample[axis::dim]) + totals[axis] for axis in range(dim)]
 
         samples, directions = self._tables(parameters)
-        return _sweep(add_terms, "direction_gradient", directions, samples, dim)
+        return _sweep(add_terms, "direction_gradient", directions, samples, dim, self._unroll)
+
+    @property
+    def _unroll(self) -> int:
+        return isl_pairs.unroll(self.gaps.shape[1], len(self.gaps) * len(self.directions))
 
     def _tables(self, parameters: Parameters) -> tuple[Array, Array]:
         """One row of numbers for each sample, and one for each direction."""
@@ -87,6 +93,7 @@ def _sweep(
     owned: Float[Array, "rows a"],
     summed: Float[Array, "count b"],
     width: int,
+    unroll: int,
 ) -> Float[Array, "rows width"]:
     """For each row of `owned`, folds `add_terms(totals, row, other)` over the rows of `summed`."""
     count = len(summed)
@@ -117,7 +124,9 @@ def _sweep(
             def add_row(index: Array, totals: Registers) -> Registers:
                 return add_terms(totals, row, [others[index, i] for i in range(summed.shape[1])])
 
-            return lax.fori_loop(0, jnp.minimum(_BATCH, length - batch * _BATCH), add_row, totals)
+            return mosaic.fold(
+                jnp.minimum(_BATCH, length - batch * _BATCH), add_row, totals, unroll
+            )
 
         totals = lax.fori_loop(0, num_batches, add_batch, [mosaic.zeros()] * width)
         for i, total in enumerate(totals):

@@ -23,6 +23,12 @@ PairSlopes = Callable[[Registers, Registers], Registers]
 Parameters = Float[Array, "directions parameters"]
 
 _FLOAT32 = np.finfo(np.float32)
+_PAIRS_WORTH_A_LONGER_COMPILE = 2**20
+
+
+def unroll(num_fakes: int, num_pairs: int) -> int:
+    """How many pairs a thread should interleave, so that one's sigmoids overlap another's sums."""
+    return 1 if num_pairs < _PAIRS_WORTH_A_LONGER_COMPILE else max(1, min(4, 40 // num_fakes))
 
 
 def gap(fake: Array, real: Array) -> Array:

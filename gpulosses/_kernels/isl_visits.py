@@ -70,18 +70,22 @@ class Tiling:
         real: Float[Array, "N dim"],
         directions: Float[Array, "directions dim"],
     ) -> tuple[Array, Array, Array]:
-        directions = mosaic.pad_to(directions, self.num_blocks * LANES, self.num_chunks * CHUNK)
+        columns = self.num_chunks * CHUNK
+        blocks = mosaic.pad_to(directions, self.num_blocks * LANES, columns).reshape(
+            -1, LANES, columns
+        )
         return (
             mosaic.pad_to(fake.reshape(-1, self.dim), *self.fake_shape),
             mosaic.pad_to(real, max(self.num_samples, self._real_rows), self.fake_shape[1]),
-            jnp.stack(tiles.split(directions, self.num_pieces)),
+            # The pieces share the row axis, which leaves the copy engine an axis for `vmap`.
+            jnp.hstack(tiles.split(blocks, self.num_pieces)).reshape(-1, columns),
         )
 
     def stream_scratch(self) -> tuple[Any, Any]:
         real = plgpu.SMEM((STAGES, self._real_rows, CHUNK), jnp.float32)
         return (
             Stream.allocate(tiles.float_buffer(STAGES, ROWS), real),
-            Stream.allocate(tiles.piece_buffer(STAGES, self.num_pieces, LANES)),
+            Stream.allocate(tiles.piece_buffer(STAGES, self.num_pieces * LANES)),
         )
 
     @property
@@ -129,7 +133,8 @@ class Visits:
 
         def direction_sources(step: Array) -> Sequence[Any]:
             _, block = place(lax.div(step, self._direction_steps))
-            return (directions.at[:, pl.ds(block * LANES, LANES), columns(step)],)
+            rows = tiling.num_pieces * LANES
+            return (directions.at[pl.ds(block * rows, rows), columns(step)],)
 
         self._gaps = Stream(gap_sources, gap_scratch, num_visits * self._gap_steps)
         self._directions = Stream(
@@ -219,4 +224,4 @@ class Visits:
 
     def _direction_pieces(self, step: Array) -> list[Any]:
         [pieces] = self._directions.wait(step)
-        return [pieces.at[i] for i in range(self._tiling.num_pieces)]
+        return [pieces.at[pl.ds(i * LANES, LANES)] for i in range(self._tiling.num_pieces)]

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from gpulosses._kernels import mosaic, tiles
+from gpulosses._kernels import isl_pairs, mosaic, tiles
 from gpulosses._kernels.isl_pairs import AddPair, PairSlopes, Parameters, Registers
 from gpulosses._kernels.isl_visits import ROWS, Tiling, Visits
 from gpulosses._kernels.mosaic import LANES
@@ -35,6 +35,8 @@ class Wide:
         num_samples, num_fakes, dim = fake.shape
         self._tiling = Tiling(num_samples, num_fakes, len(directions), dim, num_pieces)
         self._operands = self._tiling.operands(fake, real, directions)
+        most = isl_pairs.unroll(num_fakes, num_samples * len(directions))
+        self._unroll = max(n for n in range(1, most + 1) if self._tiling.samples_per_tile % n == 0)
 
     def sum(
         self, add: AddPair, parameters: Parameters, width: int
@@ -59,7 +61,7 @@ class Wide:
                 visits.project(index, projections)
                 remaining = tiling.num_samples - (first + index) * tiling.samples_per_tile
                 count = jnp.minimum(tiling.samples_per_tile, remaining)
-                return lax.fori_loop(0, count, add_sample, totals)
+                return mosaic.fold(count, add_sample, totals, self._unroll)
 
             totals = lax.fori_loop(0, num_visits, visit, [mosaic.zeros()] * width)
             for i, total in enumerate(totals):
@@ -92,11 +94,11 @@ class Wide:
                 pair = self._pairs(parameters_ref, block, projections)
                 visits.project(block, projections)
 
-                @pl.loop(0, tiling.samples_per_tile)
-                def _(sample: Array) -> None:
+                def overwrite_with_slopes(sample: Array, _: None) -> None:
                     for k, slope in enumerate(slopes(*pair(sample))):
                         projections[sample * tiling.num_fakes + k, :LANES] = slope
 
+                mosaic.fold(tiling.samples_per_tile, overwrite_with_slopes, None, self._unroll)
                 visits.multiply_directions(block, projections.at[:, :LANES], staging, out)
 
             plgpu.wait_smem_to_gmem(0)

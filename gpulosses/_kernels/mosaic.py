@@ -1,7 +1,7 @@
 """What every kernel shares: how it is launched, and values with one entry a GPU thread."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ MULTIPROCESSORS = 132  # On an H100 or H200. Only speed depends on it.
 LANE_LAYOUT = plgpu.Layout.WG_STRIDED((LANES,), vec_size=1)
 
 Lanes = Float[Array, "128"]
+T = TypeVar("T")
 
 
 def launch(
@@ -53,6 +54,21 @@ def block_index(row_length: int) -> tuple[Array, Array]:
     """This block's row and column, when the blocks are laid out in rows."""
     block = lax.axis_index("block")
     return lax.div(block, row_length), lax.rem(block, row_length)
+
+
+def fold(count: Array | int, step: Callable[[Array, T], T], carry: T, unroll: int) -> T:
+    """`lax.fori_loop` from 0, which Pallas itself unrolls only by a divisor of a static count."""
+
+    def group(index: Array, carry: T) -> T:
+        for offset in range(unroll):
+            carry = step(index * unroll + offset, carry)
+        return carry
+
+    num_groups = count // unroll if isinstance(count, int) else lax.div(count, unroll)
+    carry = lax.fori_loop(0, num_groups, group, carry)
+    if unroll == 1 or (isinstance(count, int) and count % unroll == 0):
+        return carry
+    return lax.fori_loop(num_groups * unroll, count, step, carry)
 
 
 def load_lanes(ref: Any) -> Lanes:
