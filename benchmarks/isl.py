@@ -53,7 +53,7 @@ def _case(
         tuple(contenders),
         _work(n, k, directions, dim, histogram, automatic=temperature is None),
         # The peers' tf32 products move gap / temperature, about 15, by 5e-4 of itself.
-        tolerance=0.05,
+        tolerance=0.02,
     )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.case import Contender, MakeInputs
 
-# Calls rotate among copies of the inputs, up to this size, so that the L2 cache cannot hold them.
+# Calls rotate among copies of the inputs, so that any above 7 MB come from beyond the L2 cache.
 _ROTATED_BYTES, _MAX_COPIES = 128 * 2**20, 8
 _REPEATS, _SECONDS_PER_REPEAT, _MAX_CALLS = 7, 0.05, 100
 

@@ -25,6 +25,7 @@ FAKE, REAL, DIRECTIONS = np.zeros((4, 3, 2)), np.zeros((4, 2)), np.eye(2)
         ({"directions": np.ones((2, 3))}, r"\(num_directions, 2\)"),
         ({"directions": np.ones((0, 2))}, "one or more"),
         ({"temperature": 0}, "must be positive"),
+        ({"temperature": 1e-40}, "must be positive"),
         ({"temperature": np.nan}, "must be positive"),
         ({"temperature": np.ones(2)}, "must be a scalar"),
         ({"histogram": "soft"}, "'exact', 'rbf'"),

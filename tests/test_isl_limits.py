@@ -40,6 +40,12 @@ def test_automatic_temperature_leaves_out_ties_and_infinities(implementation):
     assert_close(histogram(fake, real), histogram(fake, real, temperature=0.4), 1e-5)
 
 
+def test_infinity_under_a_small_weight_stays_out_of_the_temperature():
+    fake, real = np.array([[[np.inf, 0], [0, 2], [0, -8]]]), np.zeros((1, 2))
+    directions = np.array([[1e-7, 1]])
+    assert_close(sliced(fake, real, directions), sliced(fake, real, directions, 0.4), 1e-5)
+
+
 def test_constant_data_is_a_coin_toss(implementation):
     fake, real = np.full((3, 2), 7.0), np.full(3, 7.0)
     histogram = gpulosses.rank_histogram(fake, real, implementation=implementation)
@@ -76,8 +82,8 @@ def test_no_divergence_hides_nan(divergence):
 
 @pytest.mark.parametrize("temperature", [0.0, -1.0, np.nan])
 def test_bad_traced_temperature_gives_nan(temperature):
-    value, gradient = jax.jit(jax.value_and_grad(sliced))(*samples(3, 4, 2, 2), temperature)
-    assert np.isnan(value) and np.isnan(gradient).all()
+    loss = jax.jit(jax.value_and_grad(sliced, argnums=(0, 3)))
+    assert all(np.isnan(x).all() for x in jax.tree.leaves(loss(*samples(3, 4, 2, 2), temperature)))
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ def as_positive_scalar(name: str, value: ArrayLike) -> Array:
     array = as_real_array(name, value)
     if array.ndim != 0:
         raise ValueError(f"`{name}` must be a scalar, but has shape {array.shape}.")
-    if not isinstance(value, jax.Array) and not np.greater(value, 0):
-        raise ValueError(f"`{name}` must be positive, but is {value}.")
+    tiny = np.finfo(compute_dtype(array)).tiny  # Devices flush anything smaller to 0.
+    if not isinstance(value, jax.Array) and not np.greater_equal(value, tiny):
+        raise ValueError(f"`{name}` must be positive, {tiny:.3g} or more, but is {value}.")
     return array

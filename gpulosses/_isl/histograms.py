@@ -84,12 +84,16 @@ def sliced_histograms(
     if temperature is None:
         temperatures = _automatic_temperatures(backend, fake, real, directions)
     else:
-        valid = jnp.where(temperature > 0, temperature.astype(dtype), jnp.nan)
-        temperatures = jnp.full(len(directions), valid, dtype)
-    temperatures = jnp.maximum(temperatures, jnp.finfo(dtype).tiny)
+        temperatures = jnp.full(len(directions), temperature, dtype)
+        # A product, so that the temperature's own gradient is NaN too.
+        temperatures *= jnp.where(temperature > 0, 1, jnp.nan).astype(dtype)
+    arrays = (fake, real, directions, jnp.maximum(temperatures, jnp.finfo(dtype).tiny))
+    # Inside `shard_map`, this makes every array vary between devices if one does. A custom
+    # derivative needs that, and JAX then sums the gradients of the shared ones.
+    zero = sum(lax.full_like(array, 0, shape=()) for array in arrays)
 
     bin_sums = _bin_sums_with_jvp if implementation == "xla" else _bin_sums_with_vjp
-    sums = bin_sums(backend, fake, real, directions, temperatures)
+    sums = bin_sums(backend, *(array + zero for array in arrays))
     return sums / jnp.sum(sums, axis=1, keepdims=True)
 
 

@@ -56,7 +56,7 @@ class Slices:
 
         def block(directions: Directions) -> Array:
             sizes = jnp.abs(self._project(directions))
-            counted = (sizes >= limits.tiny) & (sizes < limits.max / 2**18)
+            counted = (sizes >= limits.tiny) & (sizes < limits.max / 2**28)
             terms = jnp.log2(jnp.where(counted, sizes, 1)), counted.astype(sizes.dtype)
             return jnp.stack([jnp.sum(term, axis=(1, 2)) for term in terms], axis=1)
 
@@ -88,13 +88,16 @@ class Slices:
 
     def direction_gradient(self, temperatures: Temperatures, cotangent: BinSums) -> Directions:
         """The pullback of `bin_sums` to the directions."""
+        # A sum over samples, whose result an explicit mesh must be told where to put.
+        mesh = jax.typeof(self._gaps).sharding.mesh
+        sharding = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
 
         def block(*block: Array) -> Directions:
             slopes = self._slopes(*block)
             if self._is_elementwise:
                 axes = jnp.unstack(self._gaps[None], axis=3)
                 return jnp.stack([jnp.sum(slopes * gaps, (1, 2)) for gaps in axes], axis=1)
-            return self._einsum("lkn,knd->ld", slopes, self._gaps)
+            return self._einsum("lkn,knd->ld", slopes, self._gaps, out_sharding=sharding)
 
         return self._map_blocks(block, temperatures, cotangent)
 

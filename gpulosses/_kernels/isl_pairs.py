@@ -39,7 +39,7 @@ def add_log_gaps(totals: Registers, gaps: Registers, parameters: Registers) -> R
     del parameters
     logs, count = [], totals[1]
     for size in map(lax.abs, gaps):
-        counted = (size >= _FLOAT32.tiny) & (size < _FLOAT32.max / 2**18)
+        counted = (size >= _FLOAT32.tiny) & (size < _FLOAT32.max / 2**28)
         logs.append(lax.select(counted, lax.log(size), jnp.zeros_like(size)))
         count = lax.select(counted, count + 1, count)
     return [totals[0] + _sum(logs) * math.log2(math.e), count]
