@@ -6,10 +6,9 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import isl, results, workers
-from benchmarks.case import OURS
+from benchmarks import elementwise, isl, results, small, workers
 
-FAMILIES = (isl,)
+FAMILIES = (isl, elementwise, small)
 
 
 def main() -> None:
@@ -35,7 +34,7 @@ def main() -> None:
         for case in cases
         for contender in case.contenders
         if args.cases.search(case.name)
-        and (contender.name == OURS or args.contenders.search(contender.name))
+        and (contender is case.contenders[0] or args.contenders.search(contender.name))
         and importlib.util.find_spec(contender.framework)
     ]
     if not entries:
@@ -44,7 +43,7 @@ def main() -> None:
     saved, ours, failed = results.new_results(args.jobs), None, False
     outcomes = workers.run_all(entries, args.jobs, args.timeout)
     for (case, contender), (figures, outputs) in zip(entries, outcomes, strict=True):
-        if contender.name == OURS:
+        if contender is case.contenders[0]:
             ours = outputs
         row = results.make_row(case, contender, figures, outputs, ours)
         failed |= ours is None or not row.get("agrees", True)

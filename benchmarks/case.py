@@ -18,13 +18,16 @@ class Contender:
 
     Attributes:
         framework: whose arrays `loss` takes. It is compiled by `jax.jit` or `torch.compile`.
+            A torch loss gets the `torch` module first, so that no other process imports it.
         is_peer: whether speed-ups count against it. Our own variants are not peers.
+        differentiate: false for a yardstick, which is a JAX function that is only evaluated.
     """
 
     name: str
     framework: Literal["jax", "torch"]
     loss: Callable[..., Any]
     is_peer: bool = True
+    differentiate: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Case:
     """One problem. Its functions are sent to other processes, so they must be picklable.
 
     Attributes:
-        contenders: the first is named `OURS`, and the others must agree with it.
+        contenders: the first is ours or a yardstick, and the others must agree with it.
         tolerance: the relative error, in value and in gradient norm, that counts as agreement.
     """
 

@@ -5,7 +5,6 @@ bins in separate arrays: stacking them, or looping over blocks of directions, is
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,9 @@ def contenders(histogram: str, temperature: float | None) -> list[Contender]:
     for name, project in [("one product", _one_product), ("fake by fake", _fake_by_fake)]:
         loss = functools.partial(_loss, project, histogram, temperature)
         peers.append(Contender(f"jax.jit, {name}", "jax", functools.partial(_in_jax, loss)))
-        peers.append(Contender(f"torch.compile, {name}", "torch", _InTorch(loss)))
+        peers.append(
+            Contender(f"torch.compile, {name}", "torch", functools.partial(_in_torch, loss))
+        )
     return peers
 
 
@@ -28,17 +29,8 @@ def _in_jax(loss: Callable[..., Any], *inputs: Any) -> Any:
     return loss(jnp, jax.nn.sigmoid, jax.lax.stop_gradient, *inputs)
 
 
-class _InTorch:
-    """Imports torch only on arriving in the process that runs it."""
-
-    def __init__(self, loss: Callable[..., Any]) -> None:
-        self._loss = loss
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._loss, self._torch = state["_loss"], importlib.import_module("torch")
-
-    def __call__(self, *inputs: Any) -> Any:
-        return self._loss(self._torch, self._torch.sigmoid, self._torch.detach, *inputs)
+def _in_torch(loss: Callable[..., Any], torch: Any, *inputs: Any) -> Any:
+    return loss(torch, torch.sigmoid, torch.detach, *inputs)
 
 
 def _one_product(xp: Any, gaps: Any, directions: Any) -> list[Any]:

@@ -87,7 +87,7 @@ def _cells(row: dict[str, Any], peers: list[dict[str, Any]]) -> list[str]:
         show(row["wall_us"], ",.0f"),
         show(row["scratch_bytes"] and row["scratch_bytes"] / 2**20, ",.1f"),
         show(row["compile_s"], ".1f"),
-        show(row["floor_us"] and time(row) / row["floor_us"], ".1f"),
+        show(time(row) / row["floor_us"] if row["floor_us"] else None, ".1f"),
         show(row.get("difference") or None, ".0e") + ("" if row.get("agrees", True) else " (!)"),
         f"{min(map(time, peers)) / time(row):.1f}" if peers and not row["is_peer"] else "",
     ]

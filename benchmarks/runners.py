@@ -1,6 +1,7 @@
 """Compiles and measures one contender, in JAX or in PyTorch."""
 
 import collections
+import functools
 import itertools
 import statistics
 import tempfile
@@ -16,23 +17,25 @@ from benchmarks.case import Contender, MakeInputs
 
 # Calls rotate among copies of the inputs, so that any above 7 MB come from beyond the L2 cache.
 _ROTATED_BYTES, _MAX_COPIES = 128 * 2**20, 8
+_COMPARED_ENTRIES = 2**23
 _REPEATS, _SECONDS_PER_REPEAT, _MAX_CALLS = 7, 0.05, 100
 
 
 class _Jax:
-    def __init__(self, loss: Callable[..., Any], inputs: Iterable[tuple[np.ndarray, ...]]) -> None:
+    def __init__(self, contender: Contender, inputs: Iterable[tuple[np.ndarray, ...]]) -> None:
         self.inputs = jax.block_until_ready([jax.device_put(arrays) for arrays in inputs])
         self.device = jax.devices()[0].device_kind
-        self._loss = loss
+        loss = contender.loss
+        self._function = jax.value_and_grad(loss) if contender.differentiate else loss
 
     def compile(self) -> None:
-        self.call = jax.jit(jax.value_and_grad(self._loss)).lower(*self.inputs[0]).compile()
+        self.call = jax.jit(self._function).lower(*self.inputs[0]).compile()
 
     def wait(self, result: Any) -> None:
         jax.block_until_ready(result)
 
     def to_numpy(self, array: Any) -> np.ndarray:
-        return np.asarray(array)
+        return np.asarray(array, np.float32)
 
     def scratch_bytes(self) -> int | None:
         analysis: Any = self.call.memory_analysis()
@@ -50,15 +53,22 @@ class _Jax:
 
 
 class _Torch:
-    def __init__(self, loss: Callable[..., Any], inputs: Iterable[tuple[np.ndarray, ...]]) -> None:
+    def __init__(self, contender: Contender, inputs: Iterable[tuple[np.ndarray, ...]]) -> None:
         import torch  # pyright: ignore[reportMissingImports]
 
         torch.set_float32_matmul_precision("high")  # tf32, which is JAX's default.
-        self._torch, self._loss = torch, torch.compile(loss, dynamic=False)
+        self._torch, self._loss = (
+            torch,
+            torch.compile(functools.partial(contender.loss, torch), dynamic=False),
+        )
         self._on_gpu = torch.cuda.is_available()
         self.device = torch.cuda.get_device_name() if self._on_gpu else "cpu"
         target = "cuda" if self._on_gpu else "cpu"
-        self.inputs = [[torch.tensor(x, device=target) for x in arrays] for arrays in inputs]
+
+        def convert(x: np.ndarray) -> Any:  # By its bytes, as torch cannot read NumPy's bfloat16.
+            return torch.tensor(x.view(np.uint8), device=target).view(getattr(torch, x.dtype.name))
+
+        self.inputs = [list(map(convert, arrays)) for arrays in inputs]
 
     def compile(self) -> None:
         """It happens in the first call."""
@@ -72,7 +82,7 @@ class _Torch:
             self._torch.cuda.synchronize()
 
     def to_numpy(self, array: Any) -> np.ndarray:
-        return array.detach().cpu().numpy()
+        return array.detach().float().cpu().numpy()
 
     def scratch_bytes(self) -> int | None:
         if not self._on_gpu:
@@ -99,14 +109,16 @@ class Runner:
         inputs = make_inputs()
         copies = min(_MAX_COPIES, -(-_ROTATED_BYTES // sum(x.nbytes for x in inputs)))
         framework = {"jax": _Jax, "torch": _Torch}[contender.framework]
-        self._framework = framework(contender.loss, [inputs] * copies)
+        self._framework = framework(contender, [inputs] * copies)
         start = time.perf_counter()
         self._framework.compile()
         self._run(1)
         self._compile_seconds = time.perf_counter() - start
 
     def outputs(self) -> list[np.ndarray]:
-        return [self._framework.to_numpy(array) for array in self._run(1)]
+        """The value and the start of the gradient, to compare with other contenders'."""
+        arrays = jax.tree.leaves(self._run(1))
+        return [self._framework.to_numpy(x.reshape(-1)[:_COMPARED_ENTRIES]) for x in arrays]
 
     def measure(self) -> dict[str, Any]:
         calls = max(1, min(_MAX_CALLS, round(_SECONDS_PER_REPEAT / self._seconds_per_call(2))))

@@ -1,15 +1,97 @@
 """JAX losses that are fast on the GPU and never lie."""
 
+from gpulosses._categorical.divergences import (
+    convex_kl_divergence,
+    generalized_kl_divergence,
+    kl_divergence,
+    kl_divergence_with_log_targets,
+    make_fenchel_young_loss,
+)
+from gpulosses._categorical.integer_labels import (
+    multiclass_hinge_loss,
+    multiclass_perceptron_loss,
+    multiclass_sparsemax_loss,
+    softmax_cross_entropy_with_integer_labels,
+)
+from gpulosses._categorical.soft_labels import (
+    cross_entropy,
+    poly_loss_cross_entropy,
+    ranking_softmax_loss,
+    safe_softmax_cross_entropy,
+    smooth_labels,
+    softmax_cross_entropy,
+)
+from gpulosses._elementwise.logistic import sigmoid_binary_cross_entropy, sigmoid_focal_loss
+from gpulosses._elementwise.margins import hinge_loss, perceptron_loss, sparsemax_loss
+from gpulosses._elementwise.means import (
+    mean_absolute_error,
+    mean_squared_error,
+    root_mean_squared_error,
+)
+from gpulosses._elementwise.probabilities import binary_cross_entropy
+from gpulosses._elementwise.regression import (
+    absolute_error,
+    huber_loss,
+    l2_loss,
+    log_cosh,
+    squared_error,
+)
 from gpulosses._isl.directions import random_directions
 from gpulosses._isl.loss import (
     invariant_statistical_loss,
     rank_histogram,
     sliced_invariant_statistical_loss,
 )
+from gpulosses._structured.ctc import ctc_loss, ctc_loss_with_forward_probs
+from gpulosses._structured.dice import binary_dice_loss, dice_loss, multiclass_generalized_dice_loss
+from gpulosses._structured.embeddings import (
+    cosine_distance,
+    cosine_similarity,
+    ntxent,
+    triplet_margin_loss,
+)
 
 __all__ = [
+    "absolute_error",
+    "binary_cross_entropy",
+    "binary_dice_loss",
+    "convex_kl_divergence",
+    "cosine_distance",
+    "cosine_similarity",
+    "cross_entropy",
+    "ctc_loss",
+    "ctc_loss_with_forward_probs",
+    "dice_loss",
+    "generalized_kl_divergence",
+    "hinge_loss",
+    "huber_loss",
     "invariant_statistical_loss",
+    "kl_divergence",
+    "kl_divergence_with_log_targets",
+    "l2_loss",
+    "log_cosh",
+    "make_fenchel_young_loss",
+    "mean_absolute_error",
+    "mean_squared_error",
+    "multiclass_generalized_dice_loss",
+    "multiclass_hinge_loss",
+    "multiclass_perceptron_loss",
+    "multiclass_sparsemax_loss",
+    "ntxent",
+    "perceptron_loss",
+    "poly_loss_cross_entropy",
     "random_directions",
     "rank_histogram",
+    "ranking_softmax_loss",
+    "root_mean_squared_error",
+    "safe_softmax_cross_entropy",
+    "sigmoid_binary_cross_entropy",
+    "sigmoid_focal_loss",
     "sliced_invariant_statistical_loss",
+    "smooth_labels",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_with_integer_labels",
+    "sparsemax_loss",
+    "squared_error",
+    "triplet_margin_loss",
 ]

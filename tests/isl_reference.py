@@ -41,12 +41,6 @@ def loss(fake, real, directions, temperature=None, histogram="exact", divergence
     return jnp.mean(jax.lax.map(jax.checkpoint(along), directions, batch_size=16))
 
 
-def in_float64(function, *args):
-    with jax.enable_x64():
-        args = jax.tree.map(lambda x: np.asarray(x, np.float64), args)
-        return jax.tree.map(np.asarray, jax.jit(function)(*args))
-
-
 def samples(num_samples, num_fakes, num_directions, dim, seed=0):
     """Fakes a little off the real law, real samples and unit directions."""
     rng = np.random.default_rng(seed)
@@ -55,13 +49,3 @@ def samples(num_samples, num_fakes, num_directions, dim, seed=0):
     directions = rng.normal(size=(num_directions, dim))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     return tuple(x.astype(np.float32) for x in (fake, real, directions))
-
-
-def assert_close(actual, expected, tolerance=1e-4):
-    """Compares each array of a pytree in relative norm. NaN never passes."""
-    leaves = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-    for index, (ours, truth) in enumerate(leaves):
-        ours, truth = np.asarray(ours, np.float64), np.asarray(truth, np.float64)
-        assert ours.shape == truth.shape
-        error, size = np.linalg.norm(ours - truth), np.linalg.norm(truth)
-        assert error <= tolerance * size, f"array {index} is off by {error:.3g} in {size:.3g}"

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import isl, results, workers
 from benchmarks.floor import Work, floor
-from tests.isl_reference import assert_close
+from tests.compare import assert_close
 
 ROOT = Path(__file__).parents[1]
 CASE = isl.cases(quick=True)[0]

@@ -7,7 +7,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests import kernels
-from tests.isl_reference import assert_close, samples
+from tests.compare import assert_close
+from tests.isl_reference import samples
 from tests.test_isl_values import sliced
 
 ARGS = (*samples(16, 3, 4, 9), np.float32(0.4))

@@ -9,7 +9,8 @@ import pytest
 
 from tests import isl_reference as reference
 from tests import kernels
-from tests.isl_reference import assert_close, in_float64, samples
+from tests.compare import assert_close, in_float64
+from tests.isl_reference import samples
 from tests.test_isl_values import sliced
 
 

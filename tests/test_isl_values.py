@@ -14,7 +14,8 @@ import gpulosses
 from gpulosses._isl import xla
 from tests import isl_reference as reference
 from tests import kernels
-from tests.isl_reference import assert_close, in_float64, samples
+from tests.compare import assert_close, in_float64
+from tests.isl_reference import samples
 
 
 def sliced(fake, real, directions, temperature=None, **options):

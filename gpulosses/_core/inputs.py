@@ -1,5 +1,6 @@
 """The rules for arguments: which values are accepted, and the dtype they are computed in."""
 
+import math
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -11,16 +12,18 @@ from jaxtyping import Array, ArrayLike
 
 
 def as_real_array(name: str, value: ArrayLike) -> Array:
-    array = jnp.asarray(value)
+    array = jnp.asarray(without_long_double(value))
     if jnp.iscomplexobj(array):
         raise ValueError(f"`{name}` must be real, but has dtype {array.dtype}.")
     return array
 
 
 def compute_dtype(*arrays: Array) -> np.dtype:
-    """float64 if an array is, and otherwise float32. Python numbers have no say."""
-    double = any(x.dtype == jnp.float64 and not jax.typeof(x).weak_type for x in arrays)
-    return np.dtype(np.float64 if double else np.float32)
+    """The widest float among the arrays, and at least float32. Python numbers have no say."""
+    floats = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating) and not x.weak_type]
+    if not floats:
+        return jnp.result_type(float)
+    return np.dtype(np.float64 if any(x.dtype == jnp.float64 for x in floats) else np.float32)
 
 
 def check_option(name: str, value: Any, options: Collection[str | None]) -> None:
@@ -47,3 +50,58 @@ def as_positive_scalar(name: str, value: ArrayLike) -> Array:
     if not isinstance(value, jax.Array) and not np.greater_equal(value, tiny):
         raise ValueError(f"`{name}` must be positive, {tiny:.3g} or more, but is {value}.")
     return array
+
+
+def as_floats(**named: ArrayLike) -> list[Array]:
+    """The inputs in their compute dtype, broadcast to one shape."""
+    arrays = {name: as_real_array(name, value) for name, value in named.items()}
+    shapes = [array.shape for array in arrays.values()]
+    listed = " and ".join(f"`{name}` has shape {x.shape}" for name, x in arrays.items())
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"{listed}, which do not broadcast. Give them one shape.") from None
+    if len({len(s) for s in shapes if s}) > 1 and math.prod(shape) > max(map(math.prod, shapes)):
+        raise ValueError(
+            f"{listed}, which would broadcast to the larger shape {shape}. Give them one shape, "
+            "with `squeeze` or `reshape`. To pair every entry with every other, give them one rank."
+        )
+    dtype = compute_dtype(*arrays.values())
+    return [jnp.broadcast_to(array.astype(dtype), shape) for array in arrays.values()]
+
+
+def check_same_shape(**named: ArrayLike | None) -> None:
+    shapes = {name: jnp.asarray(x).shape for name, x in named.items() if x is not None}
+    if len(set(shapes.values())) > 1:
+        listed = " and ".join(f"`{name}` has shape {shape}" for name, shape in shapes.items())
+        raise ValueError(f"{listed}. Give them one shape, with `squeeze` or `reshape`.")
+
+
+def fit(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: Any) -> Array:
+    """Broadcasts a mask, a weight or an option, which may never enlarge what it applies to."""
+    array = as_real_array(name, value)
+    sizes = zip(reversed(array.shape), reversed(shape), strict=False)
+    if array.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"`{name}` has shape {array.shape}, which does not broadcast to {shape}. Give it that "
+            "shape, with 1 for any axis that it does not vary along."
+        )
+    return jnp.broadcast_to(array.astype(dtype), shape)
+
+
+def like(array: Array, name: str, value: ArrayLike) -> Array:
+    return fit(name, value, array.shape, array.dtype)
+
+
+def as_integers(name: str, value: ArrayLike) -> Array:
+    """Signed and 32 bits or wider, so that comparing with a negative index cannot wrap round."""
+    array = jnp.asarray(value)
+    if not jnp.isdtype(array.dtype, ("integral", "bool")):
+        raise ValueError(f"`{name}` must hold integers, but has dtype {array.dtype}.")
+    return array.astype(int)
+
+
+def without_long_double(value: Any) -> Any:
+    """JAX accepts NumPy floats of every other width."""
+    is_long = isinstance(value, np.ndarray | np.generic) and value.dtype == np.longdouble
+    return value.astype(np.float64) if is_long else value

@@ -1,0 +1,1 @@
+"""Losses over an axis of classes."""

@@ -1,0 +1,94 @@
+"""Moves the axes that a loss sums over, of classes or features, into one last axis."""
+
+import math
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from gpulosses._core.examples import Examples, Reduction
+from gpulosses._core.inputs import as_floats, fit
+
+Axis = int | tuple[int, ...] | None
+
+
+def axes_of(axis: Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
+    rank = len(shape)
+    given = tuple(range(rank)) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = tuple(a % rank for a in given if -rank <= a < rank)
+    if len(set(axes)) != len(given):
+        raise ValueError(f"`axis={axis}` does not name distinct axes of an input of shape {shape}.")
+    return axes
+
+
+def as_vectors(axis: Axis, **named: ArrayLike) -> list[Array]:
+    """`as_floats`, for inputs that may broadcast over examples but not along a single `axis`."""
+    arrays = as_floats(**named)
+    full = arrays[0].shape
+    axes = axes_of(axis, full)
+    for name, value in named.items():
+        shape = jnp.asarray(value).shape
+        if len(axes) == 1 and ((1,) * len(full) + shape)[axes[0] - len(full)] != full[axes[0]]:
+            raise ValueError(
+                f"`{name}` has shape {shape}, and would be repeated along axis {axis} of shape "
+                f"{full}. Give it every entry of that axis; make class indices one-hot."
+            )
+    return arrays
+
+
+def to_last(x: Array, axis: Axis) -> Array:
+    axes = axes_of(axis, x.shape)
+    others = tuple(a for a in range(x.ndim) if a not in axes)
+    size = math.prod(x.shape[a] for a in axes)
+    rows = x.transpose(others + axes).reshape(*(x.shape[a] for a in others), size)
+    # Left to itself, XLA would sum several axes in an order that depends on where they were.
+    is_scattered = len(axes) > 1 and others + axes != tuple(range(x.ndim))
+    return lax.optimization_barrier(rows) if is_scattered else rows
+
+
+class Rows(Examples):
+    """Examples that are rows of an array, whose single entries `where` can mask.
+
+    A row with no entry left counts as masked.
+
+    Args:
+        template: an input, in the user's layout.
+        axis: the axes of a row.
+        where: broadcasts to the template.
+        weights: one for each row.
+        reduction: over the rows.
+        keep: a further mask, of whole rows.
+    """
+
+    def __init__(
+        self,
+        template: Array,
+        axis: Axis,
+        where: ArrayLike | None,
+        weights: ArrayLike | None,
+        reduction: Reduction,
+        keep: Array | None = None,
+    ) -> None:
+        self._axis = axis
+        self.entries = None
+        if where is not None:
+            self.entries = to_last(fit("where", where, template.shape, bool), axis)
+            keep = self.entries.any(-1) if keep is None else keep & self.entries.any(-1)
+        super().__init__(
+            to_last(template, axis).shape[:-1], template.dtype, keep, weights, reduction
+        )
+
+    def take(self, x: Array, fill: float = 0) -> Array:
+        """An input as rows, with `fill` for its masked entries and 0 throughout masked rows."""
+        return self.hide(self.fill(to_last(x, self._axis), fill))
+
+    def fill(self, rows: Array, value: float = 0) -> Array:
+        return rows if self.entries is None else jnp.where(self.entries, rows, value)
+
+
+def entry_mask(where: ArrayLike | None, template: Array, axis: Axis) -> Array | None:
+    """Reads a `where` of lower rank than the input as a mask of examples, as optax does."""
+    if where is None or jnp.asarray(where).ndim >= template.ndim:
+        return None if where is None else jnp.asarray(where)
+    mask = fit("where", where, to_last(template, axis).shape[:-1], bool)
+    return jnp.expand_dims(mask, axes_of(axis, template.shape))

@@ -1,0 +1,67 @@
+"""The decorator on public losses, which compiles them and checks their numeric options."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gpulosses._core.inputs import as_real_array, without_long_double
+from gpulosses._core.numerics import poison
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Range(NamedTuple):
+    description: str
+    contains: Callable[[Any], Any]
+
+
+POSITIVE = Range("positive", lambda x: x > 0)
+NEGATIVE = Range("negative", lambda x: x < 0)
+NON_NEGATIVE = Range("0 or more", lambda x: x >= 0)
+FRACTION = Range("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
+
+_STATIC = ("axis", "reduction")
+
+
+def compiled(*static: str, **ranges: Range) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Jits a loss, with `axis`, `reduction` and the names in `static` fixed at compile time.
+
+    An option outside its range raises an error if it is on the host. If it is a JAX array, whose
+    value could not be read without stalling the device, it makes the result NaN.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        names = list(inspect.signature(function).parameters)
+
+        def ranged(args: Any, kwargs: Any) -> list[tuple[str, Any]]:
+            given = dict(zip(names, args, strict=False), **kwargs)
+            return [(name, given[name]) for name in ranges if given.get(name) is not None]
+
+        @functools.wraps(function)
+        def traced(*args: P.args, **kwargs: P.kwargs) -> R:
+            result = function(*args, **kwargs)
+            for name, value in ranged(args, kwargs):
+                valid = jnp.all(ranges[name].contains(as_real_array(name, value)))
+                result = jax.tree.map(functools.partial(poison, bad=~valid), result)
+            return result
+
+        jitted = jax.jit(traced, static_argnames=[n for n in names if n in (*_STATIC, *static)])
+
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+            for name, value in ranged(args, kwargs):
+                on_host = isinstance(value, int | float | np.generic | np.ndarray)
+                if on_host and not np.all(ranges[name].contains(value)):
+                    raise ValueError(f"`{name}` must be {ranges[name].description}, not {value}.")
+            options = {name: without_long_double(value) for name, value in kwargs.items()}
+            return jitted(*map(without_long_double, args), **options)
+
+        return checked
+
+    return decorate

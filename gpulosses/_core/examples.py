@@ -1,0 +1,67 @@
+"""`where`, `weights` and `reduction`, for every loss that has one value an example."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from gpulosses._core.inputs import check_option, fit
+from gpulosses._core.numerics import times
+
+Reduction = Literal["none", "mean", "sum"]
+REDUCTIONS = ("none", "mean", "sum")
+
+
+class Examples:
+    """Which examples count, and how much.
+
+    Pass inputs through `hide` and their losses through `reduce`. Hiding the inputs is what keeps a
+    masked NaN out of the gradient.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: Any,
+        where: ArrayLike | None,
+        weights: ArrayLike | None,
+        reduction: Reduction,
+    ) -> None:
+        check_option("reduction", reduction, REDUCTIONS)
+        if math.prod(shape) == 0:
+            raise ValueError(
+                f"The sample is empty: its examples have shape {shape}. To leave examples out, "
+                "keep them and pass `where`."
+            )
+        self._shape, self._dtype, self._reduction = shape, dtype, reduction
+        self._where = None if where is None else fit("where", where, shape, bool)
+        self.weights = None if weights is None else self.hide(fit("weights", weights, shape, dtype))
+
+    def hide(self, x: Array) -> Array:
+        """Zeroes masked examples in an array whose leading axes are the examples'."""
+        if self._where is None:
+            return x
+        where = self._where.reshape(self._shape + (1,) * (x.ndim - len(self._shape)))
+        return jnp.where(where, x, jnp.zeros((), x.dtype))
+
+    def apply(self, formula: Callable[..., Array], *inputs: Array) -> Array:
+        return self.reduce(formula(*map(self.hide, inputs)))
+
+    def reduce(self, losses: Array) -> Array:
+        losses = self.hide(losses)
+        if self.weights is not None:
+            losses = times(self.weights, losses)
+        if self._reduction == "none":
+            return losses
+        # Dividing first keeps the sum from overflowing where the mean does not.
+        return jnp.sum(losses if self._reduction == "sum" else losses * (1 / self.total_weight()))
+
+    def total_weight(self) -> Array:
+        """What a mean divides by. If nothing counts it is 1, and so the mean is 0."""
+        if self.weights is not None:
+            return jnp.where(jnp.any(self.weights != 0), jnp.sum(self.weights), 1)
+        if self._where is not None:
+            return jnp.maximum(jnp.sum(self._where, dtype=self._dtype), 1)
+        return jnp.asarray(float(math.prod(self._shape)), self._dtype)

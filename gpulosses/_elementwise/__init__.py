@@ -1,0 +1,1 @@
+"""Losses of single numbers: regression, binary classification and margins."""

@@ -1,0 +1,1 @@
+"""Losses of embeddings, segmentations and sequences."""
