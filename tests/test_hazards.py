@@ -66,6 +66,7 @@ CASES = [
     case(g.root_mean_squared_error, [INF, 1, 0, 0], 0, gives=(INF, [0.5, 0, 0, 0])),
     case(g.dice_loss, [[[INF, 0]]], [[[1, 0]]], gives=(0, [[[0, 0]]])),
     case(ctc, [[0, 1, -INF]], [1], gives=(SOFTPLUS, [[LOW, -LOW, 0]])),
+    case(g.squared_error, [INF, 2], weights=[0, 1], reduction="mean", gives=(4, [0, 4])),
     # Half precision, which must not touch labels or sums.
     case(
         g.sigmoid_binary_cross_entropy, 10, 0.999, dtype=jnp.bfloat16, gives=(0.01004527, 9.546e-4)
@@ -119,6 +120,14 @@ CASES = [
     case(g.ntxent, [[1, 0], [0, 1]], [0, 1], gives=(0, [[0, 0], [0, 0]])),
     case(g.binary_dice_loss, [[-INF, -INF]], [[0, 0]], smooth=0.0, gives=(0, [[0, 0]])),
     case(ctc, [[0, 1], [NAN, INF]], [1], (0, 1), gives=(SOFTPLUS, [[LOW, -LOW], [0, 0]])),
+    case(
+        g.dice_loss, [[[0, 0]]], [[[1, 0]]], where=[[False]], weights=[NAN], gives=(0, [[[0, 0]]])
+    ),
+    # Inputs that only look bad.
+    case(g.sigmoid_binary_cross_entropy, 0, 1.0000001, gives=(LOG2, -0.5)),
+    case(g.binary_cross_entropy, 0.5, 1.0000001, gives=(LOG2, -2)),
+    case(g.multiclass_hinge_loss, [0, 0], 1.0, gives=(1, [1, -1])),
+    case(g.kl_divergence, [[-1]], [[1]], axis=[0, 1], gives=(1, [[-1]])),
     # Bad values, which are never hidden.
     case(g.binary_cross_entropy, [1.01, -0.01, 0.5], [1, 0, 2], gives=(NAN, [NAN] * 3)),
     case(g.sigmoid_binary_cross_entropy, [0, 0], [-1, 1], gives=(NAN, [NAN, -0.5])),
@@ -129,6 +138,8 @@ CASES = [
     case(integer_ce, [[0, 0]] * 3, [-1, 2, 0], gives=(NAN, [[NAN] * 2, [NAN] * 2, [-0.5, 0.5]])),
     case(integer_ce, [-INF, -INF], 0, gives=(NAN, [NAN, NAN])),
     case(g.multiclass_hinge_loss, [0, 0], -1, gives=(NAN, [NAN, NAN])),
+    case(g.multiclass_hinge_loss, [0, 0], 0.5, gives=(NAN, [NAN, NAN])),
+    case(integer_ce, [0, 0], np.uint32(2**32 - 100), ignore_index=-100, gives=(NAN, [NAN, NAN])),
     case(g.multiclass_sparsemax_loss, [0, 0], 2, gives=(NAN, [NAN, NAN])),
     *(case(ctc, [[0, 1]], [label], gives=(NAN, [[NAN, NAN]])) for label in (-1, 0, 2)),
 ]

@@ -59,9 +59,17 @@ def compiled(*static: str, **ranges: Range) -> Callable[[Callable[P, R]], Callab
                 on_host = isinstance(value, int | float | np.generic | np.ndarray)
                 if on_host and not np.all(ranges[name].contains(value)):
                     raise ValueError(f"`{name}` must be {ranges[name].description}, not {value}.")
-            options = {name: without_long_double(value) for name, value in kwargs.items()}
-            return jitted(*map(without_long_double, args), **options)
+            if len(args) > len(names):
+                raise TypeError(f"{function.__name__}() got too many positional arguments.")
+            options = {name: _for_jit(name, value) for name, value in kwargs.items()}
+            return jitted(*map(_for_jit, names, args), **options)
 
         return checked
 
     return decorate
+
+
+def _for_jit(name: str, value: Any) -> Any:
+    return (
+        tuple(value) if name == "axis" and isinstance(value, list) else without_long_double(value)
+    )

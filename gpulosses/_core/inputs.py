@@ -94,11 +94,13 @@ def like(array: Array, name: str, value: ArrayLike) -> Array:
 
 
 def as_integers(name: str, value: ArrayLike) -> Array:
-    """Signed and 32 bits or wider, so that comparing with a negative index cannot wrap round."""
-    array = jnp.asarray(value)
-    if not jnp.isdtype(array.dtype, ("integral", "bool")):
-        raise ValueError(f"`{name}` must hold integers, but has dtype {array.dtype}.")
-    return array.astype(int)
+    """Class indices, signed and wide. A fraction, NaN or overflow becomes an index of no class."""
+    array = as_real_array(name, value)
+    integers = array.astype(int)
+    if jnp.isdtype(array.dtype, ("signed integer", "bool")):
+        return integers
+    is_exact = (integers.astype(array.dtype) == array) & ((integers < 0) == (array < 0))
+    return jnp.where(is_exact, integers, jnp.iinfo(integers.dtype).min)
 
 
 def without_long_double(value: Any) -> Any:

@@ -13,6 +13,9 @@ from jaxtyping import Array
 
 Formula = Callable[..., Array]
 
+# Mixing or resizing labels can round a 1 up by a few ulp.
+ROUNDED_ONE = 1 + 1e-6
+
 
 def with_slopes(*slopes: Formula | None) -> Callable[[Formula], Formula]:
     """Gives an elementwise formula of equally shaped arrays its partial derivatives, in order.
@@ -69,7 +72,7 @@ def poison(x: Array, bad: Array) -> Array:
 
 
 def as_probability(x: Array) -> Array:
-    return poison(x, (x < 0) | (x > 1))
+    return poison(x, (x < 0) | (x > ROUNDED_ONE))
 
 
 @with_slopes(lambda weight, x: x, lambda weight, x: weight)

@@ -6,7 +6,7 @@ from jaxtyping import Array, ArrayLike
 from gpulosses._core.entry import NEGATIVE, POSITIVE, compiled
 from gpulosses._core.examples import Examples, Reduction
 from gpulosses._core.inputs import as_floats, like
-from gpulosses._core.numerics import poison, with_slopes
+from gpulosses._core.numerics import ROUNDED_ONE, poison, with_slopes
 
 
 @compiled(log_floor=NEGATIVE, gradient_floor=POSITIVE)
@@ -44,7 +44,7 @@ def binary_cross_entropy(
     floors = floors_for(p, probabilities, log_floor, gradient_floor)
     examples = Examples(p.shape, p.dtype, where, weights, reduction)
     p, y = examples.hide(p), examples.hide(y)
-    p = poison(p, ~((p >= 0) & (p <= 1) & (y >= 0) & (y <= 1)))
+    p = poison(p, ~((p >= 0) & (p <= 1) & (y >= 0) & (y <= ROUNDED_ONE)))
     return examples.reduce(_binary_cross_entropy(p, y, *floors))
 
 

@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.entry import NON_NEGATIVE, compiled
@@ -102,7 +103,12 @@ def _errors(
     reduction: Reduction,
 ) -> tuple[Array, Examples]:
     x, y = as_floats(predictions=predictions, targets=0 if targets is None else targets)
-    return x - y, Examples(x.shape, x.dtype, where, weights, reduction)
+    errors, examples = x - y, Examples(x.shape, x.dtype, where, weights, reduction)
+    if examples.weights is not None:
+        # A square's slope is infinite there too, and the weight must cancel that as well.
+        cancelled = (examples.weights == 0) & jnp.isinf(errors)
+        errors = jnp.where(cancelled, lax.stop_gradient(errors), errors)
+    return errors, examples
 
 
 @with_slopes(lambda error: error)

@@ -152,7 +152,9 @@ def _dice_loss(
     if class_weights is not None:
         losses *= like(losses, "class_weights", class_weights)
     if weights is not None:
-        losses *= fit("weights", weights, losses.shape[:-1], losses.dtype)[..., None]
+        kept = jnp.any(pixels.hide(jnp.ones(x.shape, bool)), axes)
+        weights = fit("weights", weights, losses.shape[:-1], losses.dtype)
+        losses *= jnp.where(kept, weights[..., None], 0)
     if ignore_background and x.shape[-1] > 1:
         losses = losses[..., 1:]
     if reduction == "none":
