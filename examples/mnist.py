@@ -39,7 +39,7 @@ class ConvTranspose(eqx.Module):
     """A transposed convolution with a 4 x 4 kernel and stride 2, which doubles an image's size.
 
     Each pixel paints a 4 x 4 patch, and the patches overlap. Written as one matrix product, it is
-    many times faster on large batches of small images than `eqx.nn.ConvTranspose2d`.
+    many times faster on a GPU than `eqx.nn.ConvTranspose2d`, for large batches of small images.
     """
 
     patches: eqx.nn.Linear

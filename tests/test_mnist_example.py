@@ -21,7 +21,7 @@ def idx(array):
 
 
 def test_training_brings_samples_closer(tmp_path):
-    options = "--steps 60 --samples 80 --fakes 2 --directions 16 --channels 4".split()  # noqa: SIM905
+    options = "--steps 200 --samples 80 --fakes 2 --directions 16 --channels 4".split()  # noqa: SIM905
     command = [sys.executable, "-m", "examples.mnist", *options, "--output", tmp_path]
     printed = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[1])
     before, after = map(float, re.findall(r"training: ([\d.]+)", printed))

@@ -91,4 +91,4 @@ def _label_slope(p: Array, y: Array, log_floor: Array, _: Array) -> Array:
 @with_slopes(_slope, _label_slope)
 def _binary_cross_entropy(p: Array, y: Array, log_floor: Array, _: Array) -> Array:
     log_yes, log_no = _clamped_logs(p, log_floor)
-    return jnp.where(y == 0, 0, -y * log_yes) - jnp.where(y == 1, 0, (1 - y) * log_no)
+    return jnp.where(y == 0, 0, -y * log_yes) + jnp.where(y == 1, 0, (y - 1) * log_no)
