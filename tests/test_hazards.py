@@ -111,6 +111,14 @@ CASES = [
     # Masks, and means of nothing.
     case(g.kl_divergence, [-1, 5], [1, NAN], where=[True, False], gives=(1, [-1, 0])),
     case(integer_ce, [0, 1, NAN], 1, where=[True, True, False], gives=(SOFTPLUS, [LOW, -LOW, 0])),
+    case(
+        integer_ce,
+        [[0], [1], [NAN]],
+        1,
+        axis=(1, 0),
+        where=[[True], [True], [False]],
+        gives=(SOFTPLUS, [[LOW], [-LOW], [0]]),
+    ),
     case(integer_ce, [0, 1], 1, where=[True, False], gives=(INF, [1, 0])),
     case(integer_ce, [[NAN, 1]], [-100], ignore_index=-100, reduction="mean", gives=(0, [[0, 0]])),
     case(g.root_mean_squared_error, [NAN, 3], 0, where=[False, True], gives=(3, [0, 1])),

@@ -9,12 +9,11 @@ from jaxtyping import Array, ArrayLike
 from gpulosses._core.axes import Axis, Rows, entry_mask, to_last
 from gpulosses._core.entry import FRACTION, NON_NEGATIVE, compiled
 from gpulosses._core.examples import Reduction
-from gpulosses._core.inputs import as_floats, as_integers, fit, like
+from gpulosses._core.inputs import as_floats, as_integers, as_real_array, fit, like
 from gpulosses._core.numerics import poison, positive_part, times
 from gpulosses._core.softmax import below_largest, one_hot, softmax
 
 
-@compiled(label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
 def softmax_cross_entropy_with_integer_labels(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -46,15 +45,37 @@ def softmax_cross_entropy_with_integer_labels(
     >>> print(f"{loss([[1e8, 1e8], [0, 1]], [0, -100], ignore_index=-100, reduction='mean'):.6f}")
     0.693147
     """
+    if isinstance(axis, tuple | list):
+        # Outside `jit`, so that where the axes were cannot change the order of an eager sum.
+        axis, logits = tuple(axis), as_real_array("logits", logits)
+        if (where := entry_mask(where, logits, axis)) is not None:
+            where = to_last(fit("where", where, logits.shape, bool), axis)
+        axis, logits = -1, to_last(logits, axis)
+    extras = _unless_zero(label_smoothing), _unless_zero(z_loss)
+    return _cross_entropy(logits, labels, axis, where, ignore_index, *extras, weights, reduction)
+
+
+@compiled(label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
+def _cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: Axis,
+    where: ArrayLike | None,
+    ignore_index: ArrayLike | None,
+    label_smoothing: ArrayLike | None,
+    z_loss: ArrayLike | None,
+    weights: ArrayLike | None,
+    reduction: Reduction,
+) -> Array:
     rows, x, hot = _rows("logits", logits, labels, axis, where, weights, reduction, ignore_index)
     law = softmax(x)
     losses = 0 - _at(hot, law.log_p)
-    if not _is_zero(label_smoothing):
+    if label_smoothing is not None:
         smoothing = like(losses, "label_smoothing", label_smoothing)
         count = jnp.maximum(jnp.sum(rows.fill(jnp.ones_like(x)), axis=-1, keepdims=True), 1)
         uniform = -jnp.sum(rows.fill(law.log_p) / count, axis=-1)
         losses = times(1 - smoothing, losses) + times(smoothing, uniform)
-    if not _is_zero(z_loss):
+    if z_loss is not None:
         z_loss = like(losses, "z_loss", z_loss)
         idle = (z_loss == 0) & jnp.isinf(law.log_normaliser)
         losses += z_loss * jnp.square(jnp.where(idle, 0, law.log_normaliser))
@@ -133,8 +154,8 @@ def _rows(
     return rows, x, one_hot(jnp.where(outside, 0, labels), num_classes)
 
 
-def _is_zero(option: ArrayLike) -> bool:
-    return isinstance(option, int | float) and option == 0
+def _unless_zero(option: ArrayLike) -> ArrayLike | None:
+    return None if isinstance(option, int | float) and option == 0 else option
 
 
 def _at(hot: Array, x: Array) -> Array:

@@ -3,7 +3,6 @@
 import math
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.examples import Examples, Reduction
@@ -40,10 +39,7 @@ def to_last(x: Array, axis: Axis) -> Array:
     axes = axes_of(axis, x.shape)
     others = tuple(a for a in range(x.ndim) if a not in axes)
     size = math.prod(x.shape[a] for a in axes)
-    rows = x.transpose(others + axes).reshape(*(x.shape[a] for a in others), size)
-    # Left to itself, XLA would sum several axes in an order that depends on where they were.
-    is_scattered = len(axes) > 1 and others + axes != tuple(range(x.ndim))
-    return lax.optimization_barrier(rows) if is_scattered else rows
+    return x.transpose(others + axes).reshape(*(x.shape[a] for a in others), size)
 
 
 class Rows(Examples):
