@@ -38,12 +38,16 @@ from gpulosses._elementwise.regression import (
     log_cosh,
     squared_error,
 )
+from gpulosses._isl.density import rank_density
 from gpulosses._isl.directions import random_directions
+from gpulosses._isl.hard_ranks import adaptive_num_fakes, rank_test
 from gpulosses._isl.loss import (
     invariant_statistical_loss,
+    pooled_invariant_statistical_loss,
     rank_histogram,
     sliced_invariant_statistical_loss,
 )
+from gpulosses._isl.tails import hill_estimator, pareto_noise
 from gpulosses._spectral.matrices import power_iteration, spectral_norm, spectral_normalize
 from gpulosses._spectral.models import lipschitz_bound
 from gpulosses._spectral.operators import operator_norm
@@ -58,6 +62,7 @@ from gpulosses._structured.embeddings import (
 
 __all__ = [
     "absolute_error",
+    "adaptive_num_fakes",
     "binary_cross_entropy",
     "binary_dice_loss",
     "convex_kl_divergence",
@@ -68,6 +73,7 @@ __all__ = [
     "ctc_loss_with_forward_probs",
     "dice_loss",
     "generalized_kl_divergence",
+    "hill_estimator",
     "hinge_loss",
     "huber_loss",
     "invariant_statistical_loss",
@@ -87,11 +93,15 @@ __all__ = [
     "nn",
     "ntxent",
     "operator_norm",
+    "pareto_noise",
     "perceptron_loss",
     "poly_loss_cross_entropy",
+    "pooled_invariant_statistical_loss",
     "power_iteration",
     "random_directions",
+    "rank_density",
     "rank_histogram",
+    "rank_test",
     "ranking_softmax_loss",
     "root_mean_squared_error",
     "safe_softmax_cross_entropy",

@@ -49,6 +49,17 @@ def jvp_of_moving(function: Callable[..., R], primals: Any, tangents: Any) -> R:
     return jax.jvp(of_moved, ({i: primals[i] for i in moved},), (moved,))[1]
 
 
+def jvp_of_pullback(pullback: Callable[[Array], Any], result: Array, tangents: Any) -> Array:
+    """The transpose of a hand-written VJP, which reverse mode transposes back."""
+    moved = moving(tangents)
+
+    def to_moved(cotangent: Array) -> list[Array]:
+        gradients = pullback(cotangent)
+        return [gradients[i] for i in moved]
+
+    return jax.linear_transpose(to_moved, result)(list(moved.values()))[0]
+
+
 def vary_with(x: Array, *others: Array) -> Array:
     """x, which inside `shard_map` now varies between devices if one of the others does.
 

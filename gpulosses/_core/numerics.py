@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from gpulosses._core.derivatives import with_slopes
@@ -31,6 +32,15 @@ def times(weight: Array, x: Array) -> Array:
 def positive_part(x: Array) -> Array:
     """`relu`, whose slope is 0 at the kink and NaN at NaN."""
     return jnp.maximum(x, 0)
+
+
+def counting(stop: int, dtype: Any) -> Array:
+    """`arange`, for arithmetic, in a form that XLA cannot turn into an iota.
+
+    On the CPU under jax 0.11.2, a float iota that XLA fuses into a sum can come out wrong,
+    depending on what the process ran before.
+    """
+    return lax.optimization_barrier(jnp.arange(stop, dtype=dtype))
 
 
 def divide_or_zero(x: Array | float, y: Array) -> Array:

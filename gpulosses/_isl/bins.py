@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gpulosses._core.derivatives import custom_jvp
+from gpulosses._core.numerics import counting
 from gpulosses._core.poisson_binomial import Tree
 
 PerFake = Float[Array, "directions K N"]
@@ -73,7 +74,7 @@ def _sides_jvp(
 
 def _offsets_from_bins(below: PerFake) -> PerBin:
     ranks = jnp.sum(below, axis=1, keepdims=True)
-    return ranks - jnp.arange(below.shape[1] + 1, dtype=below.dtype)[None, :, None]
+    return ranks - counting(below.shape[1] + 1, below.dtype)[None, :, None]
 
 
 def _bump(offsets: PerBin, width: float) -> PerBin:

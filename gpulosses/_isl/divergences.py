@@ -1,11 +1,41 @@
 """Distances of a rank histogram from the uniform one."""
 
+import functools
 from collections.abc import Callable
+from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpulosses._core.inputs import check_option
+
+DivergenceName = Literal["l2", "l1", "kl", "js", "hellinger"]
 Divergence = Callable[[Float[Array, " bins"]], Float[Array, ""]]
+
+
+def distances_by(divergence: DivergenceName | Divergence) -> Callable[[Array], Array]:
+    """The function from histograms, one a row, to their divergences."""
+    # A user's function stays outside `jit`: it may be unhashable, or new at every call.
+    if callable(divergence):
+        return functools.partial(_distances, divergence)
+    check_option("divergence", divergence, _DIVERGENCES)
+    return functools.partial(_jitted_distances, _DIVERGENCES[divergence])
+
+
+def _distances(
+    divergence: Divergence, histograms: Float[Array, "directions bins"]
+) -> Float[Array, " directions"]:
+    distances = jax.vmap(divergence)(histograms)
+    if distances.ndim != 1:
+        raise ValueError(
+            f"`divergence` must return a scalar, but returned shape {distances.shape[1:]}. "
+            "Sum over the bins."
+        )
+    return distances
+
+
+_jitted_distances = jax.jit(_distances, static_argnums=0)
 
 
 def _l2(histogram: Float[Array, " bins"]) -> Float[Array, ""]:
@@ -44,7 +74,7 @@ def _relative_entropy(ratio: Float[Array, " bins"]) -> Float[Array, " bins"]:
     return ratio * jnp.log(ratio) - (ratio - 1)
 
 
-DIVERGENCES: dict[str, Divergence] = {
+_DIVERGENCES: dict[str, Divergence] = {
     "l2": _l2,
     "l1": _l1,
     "kl": _kl,

@@ -8,18 +8,17 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpulosses._core.derivatives import custom_jvp, moving, vary_with
+from gpulosses._core.derivatives import custom_jvp, jvp_of_pullback, vary_with
 from gpulosses._core.dispatch import Implementation, Twins
 from gpulosses._core.inputs import compute_dtype, matmul_precision
-from gpulosses._core.numerics import poison
+from gpulosses._isl import temperatures
 
 Histogram = Literal["exact", "rbf"]
 HISTOGRAMS = ("exact", "rbf")
 
 _RBF_WIDTH = 0.1
-_TEMPERATURE_PER_GAP = 0.1
 _MAX_KERNEL_FAKES = 64
 
 
@@ -61,12 +60,13 @@ def _kernel_is_faster(fake: Float[Array, "N K dim"], directions: Array) -> bool:
     return not ((len(directions) < 4 and num_fakes > 2**17) or (num_fakes < 4096 and dim > 1024))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(5, 6))
 def sliced_histograms(
     fake: Array,
     real: Array,
     directions: Array | None,
     temperature: Array | None,
+    dither_key: PRNGKeyArray | None,
     histogram: Histogram,
     implementation: Implementation,
 ) -> Float[Array, "directions bins"]:
@@ -80,20 +80,20 @@ def sliced_histograms(
     backend = _Backend(histogram, implementation, matmul_precision())
 
     if temperature is None:
-        temperatures = _automatic_temperatures(backend, fake, real, directions)
+        unmoved = lax.stop_gradient((fake, real, directions))
+        scales = temperatures.automatic(backend("log_gap_sums", *unmoved))
     else:
-        temperatures = jnp.full(len(directions), temperature, dtype)
-        temperatures = poison(temperatures, ~(temperature > 0))
-    arrays = (fake, real, directions, jnp.maximum(temperatures, jnp.finfo(dtype).tiny))
+        scales = jnp.full(len(directions), temperatures.given(temperature, dtype))
+    if dither_key is not None:
+        # As one more coordinate, to which each direction gives its own temperature as weight.
+        noise = jax.random.logistic(dither_key, (len(real), 1), dtype)
+        fake = jnp.pad(fake, ((0, 0), (0, 0), (0, 1)))
+        real = jnp.pad(real, ((0, 0), (0, 1))) + jnp.pad(noise, ((0, 0), (real.shape[1], 0)))
+        directions = jnp.concatenate([directions, scales[:, None]], axis=1)
+    arrays = (fake, real, directions, scales)
     bin_sums = _bin_sums_with_jvp if implementation == "xla" else _bin_sums_with_vjp
     sums = bin_sums(backend, *(vary_with(array, *arrays) for array in arrays))
     return sums / jnp.sum(sums, axis=1, keepdims=True)
-
-
-def _automatic_temperatures(backend: _Backend, *arrays: Array) -> Float[Array, " directions"]:
-    """A share of the geometric mean of the projected gaps, leaving out ties and infinities."""
-    log2_sums, counts = backend("log_gap_sums", *lax.stop_gradient(arrays)).T
-    return _TEMPERATURE_PER_GAP * jnp.exp2(log2_sums / jnp.maximum(counts, 1))
 
 
 def _bin_sums(backend: _Backend, *arrays: Array) -> Float[Array, "directions bins"]:
@@ -105,26 +105,18 @@ def _forward(backend: _Backend, *arrays: Array) -> tuple[Array, tuple[Array, ...
 
 
 def _backward(backend: _Backend, arrays: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
-    _, _, directions, temperatures = arrays
+    _, _, directions, scales = arrays
     # Two passes, so that XLA drops the one whose gradient nobody asked for.
     d_fake = backend("fake_gradient", *arrays, cotangent)
     d_directions = backend("direction_gradient", *arrays, cotangent)
-    # The sums depend only on `fake - real` and on `directions / temperatures`.
-    d_temperatures = -jnp.sum(d_directions * directions, axis=1) / temperatures
-    return d_fake, -jnp.sum(d_fake, axis=1), d_directions, d_temperatures
+    # The sums depend only on `fake - real` and on `directions / scales`.
+    d_scales = -jnp.sum(d_directions * directions, axis=1) / scales
+    return d_fake, -jnp.sum(d_fake, axis=1), d_directions, d_scales
 
 
 def _jvp(backend: _Backend, arrays: Any, tangents: Any) -> tuple[Array, Array]:
-    """The transpose of `_backward`, which reverse mode transposes back."""
     sums = _bin_sums(backend, *arrays)
-    moved = moving(tangents)
-
-    def pullback(cotangent: Array) -> list[Array]:
-        gradients = _backward(backend, arrays, cotangent)
-        return [gradients[i] for i in moved]
-
-    [tangent] = jax.linear_transpose(pullback, sums)(list(moved.values()))
-    return sums, tangent
+    return sums, jvp_of_pullback(functools.partial(_backward, backend, arrays), sums, tangents)
 
 
 # `custom_vjp` rules out forward mode, and a kernel cannot be transposed.

@@ -1,19 +1,24 @@
-"""The public functions of the invariant statistical loss, and the checks on their arguments."""
+"""The public losses of the ISL family, and its differentiable histogram."""
 
-import math
-from typing import Literal
+import functools
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
 from gpulosses._core.dispatch import IMPLEMENTATIONS, Implementation
-from gpulosses._core.inputs import as_positive_scalar, as_real_array, check_option, compute_dtype
-from gpulosses._isl.directions import random_directions
-from gpulosses._isl.divergences import DIVERGENCES, Divergence
+from gpulosses._core.inputs import as_count, as_positive_scalar, check_option
+from gpulosses._core.numerics import poison
+from gpulosses._isl import arguments
+from gpulosses._isl.divergences import Divergence, DivergenceName, distances_by
 from gpulosses._isl.histograms import HISTOGRAMS, Histogram, sliced_histograms
+from gpulosses._isl.pooled import pooled_histograms
 
-DivergenceName = Literal["l2", "l1", "kl", "js", "hellinger"]
+Histograms = Callable[[Array, Array, Array | None], Float[Array, "directions bins"]]
+
+_USE_SLICED = "use `sliced_invariant_statistical_loss`"
 
 
 def rank_histogram(
@@ -22,6 +27,7 @@ def rank_histogram(
     *,
     temperature: Real[ArrayLike, ""] | None = None,
     histogram: Histogram = "exact",
+    dither_key: PRNGKeyArray | None = None,
     implementation: Implementation = None,
 ) -> Float[Array, " K+1"]:
     """The differentiable histogram of each real sample's rank among its K fakes.
@@ -36,6 +42,9 @@ def rank_histogram(
             geometric mean of `|real - fake|`, with its gradient stopped.
         histogram: `"exact"` spreads a sample over the bins by the Poisson-binomial law of its
             `p`. `"rbf"`, the form of ISL's authors, by `exp(-(Σp - j)² / (2 · 0.1²))`.
+        dither_key: adds τ times logistic noise to the real samples. They are then as blurred as
+            the fakes, so equal laws give a uniform exact histogram at any temperature. Pass a new
+            key at each step.
         implementation: `"mosaic"` for the GPU kernels, `"xla"` for plain JAX, or `None` for the
             fastest that can run. `jax.jvp` needs `"xla"`.
 
@@ -47,9 +56,8 @@ def rank_histogram(
     >>> print(gpulosses.rank_histogram(fake, real, temperature=0.01).round(3))
     [0.5 0.  0.5 0. ]
     """
-    fake, real = _scalar_samples(fake, real)
-    temperature = _check_options(temperature, histogram, implementation)
-    return sliced_histograms(fake, real, None, temperature, histogram, implementation)[0]
+    fake, real = arguments.scalar_samples(fake, real, _USE_SLICED)
+    return _paired(temperature, dither_key, histogram, implementation)(fake, real, None)[0]
 
 
 def invariant_statistical_loss(
@@ -59,6 +67,7 @@ def invariant_statistical_loss(
     temperature: Real[ArrayLike, ""] | None = None,
     histogram: Histogram = "exact",
     divergence: DivergenceName | Divergence = "l2",
+    dither_key: PRNGKeyArray | None = None,
     implementation: Implementation = None,
 ) -> Float[Array, ""]:
     """The distance of `rank_histogram` from uniform, which it is if both samples share a law.
@@ -71,6 +80,7 @@ def invariant_statistical_loss(
         divergence: with q the histogram and u = 1 / (K + 1), `"l2"` is `Σ(q - u)²`, `"l1"` is
             `Σ|q - u|`, `"kl"` is `Σ q log(q / u)`, `"js"` is the Jensen-Shannon divergence in
             nats and `"hellinger"` is `Σ(√q - √u)² / 2`. Or a function from q to a scalar.
+        dither_key: as in `rank_histogram`.
         implementation: as in `rank_histogram`.
 
     >>> import jax.numpy as jnp, gpulosses
@@ -78,8 +88,9 @@ def invariant_statistical_loss(
     >>> print(f"{gpulosses.invariant_statistical_loss(fake, real, temperature=0.01):.3f}")
     0.250
     """
-    fake, real = _scalar_samples(fake, real)
-    return _loss(fake, real, None, temperature, histogram, divergence, implementation)
+    fake, real = arguments.scalar_samples(fake, real, _USE_SLICED)
+    histograms = _paired(temperature, dither_key, histogram, implementation)
+    return _loss(histograms, fake, real, None, divergence)
 
 
 def sliced_invariant_statistical_loss(
@@ -92,6 +103,8 @@ def sliced_invariant_statistical_loss(
     temperature: Real[ArrayLike, ""] | None = None,
     histogram: Histogram = "exact",
     divergence: DivergenceName | Divergence = "l2",
+    dither_key: PRNGKeyArray | None = None,
+    num_worst: int | None = None,
     implementation: Implementation = None,
 ) -> Float[Array, ""]:
     """The mean of `invariant_statistical_loss` over projections of the samples on directions.
@@ -106,6 +119,8 @@ def sliced_invariant_statistical_loss(
         temperature: as in `rank_histogram`. `None` gives each direction its own.
         histogram: as in `rank_histogram`.
         divergence: as in `invariant_statistical_loss`.
+        dither_key: as in `rank_histogram`.
+        num_worst: average over only this many of the directions, those with the largest loss.
         implementation: as in `rank_histogram`.
 
     >>> import jax, gpulosses
@@ -117,94 +132,103 @@ def sliced_invariant_statistical_loss(
     >>> print(near < 0.003, far > 0.03)
     True True
     """
-    fake, real = _samples(fake, real)
-    event = real.shape[1:]
-    if directions is not None and key is None:
-        directions = _directions(directions, event)
-    elif directions is None and key is not None:
-        # Whatever JAX's default dtype is, the samples alone set the dtype of the loss.
-        drawn = random_directions(key, num_directions, math.prod(event))
-        directions = drawn.astype(compute_dtype(fake, real))
-    else:
-        raise ValueError(
-            "Pass either `key=jax.random.key(...)`, to draw random directions, or your own "
-            f"`directions`. Got {'neither' if key is None else 'both'}."
-        )
-    return _loss(fake, real, directions, temperature, histogram, divergence, implementation)
+    fake, real = arguments.paired_samples(fake, real)
+    directions = arguments.drawn_or_given(fake, real, key, num_directions, directions)
+    histograms = _paired(temperature, dither_key, histogram, implementation)
+    return _loss(histograms, fake, real, directions, divergence, num_worst)
+
+
+def pooled_invariant_statistical_loss(
+    fake: Real[ArrayLike, "M *event"],
+    real: Real[ArrayLike, "N *event"],
+    *,
+    key: PRNGKeyArray | None = None,
+    num_directions: int = 100,
+    directions: Real[ArrayLike, "directions ..."] | None = None,
+    num_fakes: int = 10,
+    temperature: Real[ArrayLike, ""] | None = None,
+    divergence: DivergenceName | Divergence = "l2",
+    dither_key: PRNGKeyArray | None = None,
+    num_worst: int | None = None,
+) -> Float[Array, ""]:
+    """Sliced ISL in which all real samples share M fakes, in O((N + M) log(N + M)) a direction.
+
+    Along a direction, `u[n]` is the mean over the fakes of `F((real[n] - fake[m]) / τ)`, with F the
+    Laplace CDF. Bin j of the histogram is the mean of `C(K, j) u^j (1 - u)^(K - j)`: the chance
+    that j of K fakes drawn from the pool lie below a real sample.
+
+    Args:
+        fake: the pool of generated samples.
+        real: the data, with the same event shape.
+        key: as in `sliced_invariant_statistical_loss`. Scalar samples need no directions.
+        num_directions: how many directions `key` draws.
+        directions: as in `sliced_invariant_statistical_loss`.
+        num_fakes: K. A larger one sees finer detail, and needs no more samples.
+        temperature: τ, a positive scalar in the units of the data. `None` takes a tenth of the
+            geometric mean of each sample's distance from the median of the other kind, for each
+            direction, with its gradient stopped.
+        divergence: as in `invariant_statistical_loss`.
+        dither_key: as in `rank_histogram`, with Laplace noise.
+        num_worst: as in `sliced_invariant_statistical_loss`.
+
+    >>> import jax, gpulosses
+    >>> fake_key, real_key, key = jax.random.split(jax.random.key(0), 3)
+    >>> fake, real = jax.random.normal(fake_key, (800, 4)), jax.random.normal(real_key, (500, 4))
+    >>> near = gpulosses.pooled_invariant_statistical_loss(fake, real, key=key)
+    >>> far = gpulosses.pooled_invariant_statistical_loss(fake + 1, real, key=key)
+    >>> print(near < 0.003, far > 0.03)
+    True True
+    """
+    fake, real = arguments.pooled_samples(fake, real)
+    if key is not None or directions is not None or real.size > len(real):
+        directions = arguments.drawn_or_given(fake, real, key, num_directions, directions)
+    histograms = functools.partial(
+        pooled_histograms,
+        temperature=_temperature(temperature),
+        dither_key=dither_key,
+        num_fakes=as_count("num_fakes", num_fakes),
+    )
+    return _loss(histograms, fake, real, directions, divergence, num_worst)
+
+
+def _paired(
+    temperature: ArrayLike | None,
+    dither_key: PRNGKeyArray | None,
+    histogram: Histogram,
+    implementation: Implementation,
+) -> Histograms:
+    check_option("histogram", histogram, HISTOGRAMS)
+    check_option("implementation", implementation, IMPLEMENTATIONS)
+    return functools.partial(
+        sliced_histograms,
+        temperature=_temperature(temperature),
+        dither_key=dither_key,
+        histogram=histogram,
+        implementation=implementation,
+    )
+
+
+def _temperature(temperature: ArrayLike | None) -> Array | None:
+    return None if temperature is None else as_positive_scalar("temperature", temperature)
 
 
 def _loss(
+    histograms: Histograms,
     fake: Array,
     real: Array,
-    directions: Array | None,
-    temperature: ArrayLike | None,
-    histogram: Histogram,
+    directions: Any,
     divergence: DivergenceName | Divergence,
-    implementation: Implementation,
+    num_worst: int | None = None,
 ) -> Float[Array, ""]:
-    temperature = _check_options(temperature, histogram, implementation)
-    if not callable(divergence):
-        check_option("divergence", divergence, DIVERGENCES)
-    histograms = sliced_histograms(fake, real, directions, temperature, histogram, implementation)
-    # A user's function stays outside `jit`: it may be unhashable, or new at every call.
-    if callable(divergence):
-        return _mean_divergence(divergence, histograms)
-    return _jitted_mean_divergence(DIVERGENCES[divergence], histograms)
-
-
-def _mean_divergence(
-    divergence: Divergence, histograms: Float[Array, "directions bins"]
-) -> Float[Array, ""]:
-    distances = jax.vmap(divergence)(histograms)
-    if distances.ndim != 1:
+    distances = distances_by(divergence)
+    count = 1 if directions is None else len(directions)
+    if num_worst is not None and as_count("num_worst", num_worst) > count:
         raise ValueError(
-            f"`divergence` must return a scalar, but returned shape {distances.shape[1:]}. "
-            "Sum over the bins."
+            f"`num_worst` is {num_worst}, but there are only {count} directions to choose from."
         )
-    return jnp.mean(distances)
-
-
-_jitted_mean_divergence = jax.jit(_mean_divergence, static_argnums=0)
-
-
-def _samples(fake: ArrayLike, real: ArrayLike) -> tuple[Array, Array]:
-    fake, real = as_real_array("fake", fake), as_real_array("real", real)
-    shapes = f"`fake` has shape {fake.shape} and `real` has shape {real.shape}"
-    if fake.ndim < 2 or fake.shape[:1] + fake.shape[2:] != real.shape:
-        raise ValueError(
-            f"{shapes}, but they must be (N, K, *event) and (N, *event). Generate N * K fakes "
-            "and pass `fake.reshape(N, K, *real.shape[1:])`."
-        )
-    if fake.size == 0:
-        raise ValueError(f"{shapes}: the sample is empty. Every axis needs at least one entry.")
-    return fake, real
-
-
-def _scalar_samples(fake: ArrayLike, real: ArrayLike) -> tuple[Array, Array]:
-    fake, real = as_real_array("fake", fake), as_real_array("real", real)
-    if fake.ndim > 2 or real.ndim > 1:
-        raise ValueError(
-            f"`fake` has shape {fake.shape} and `real` has shape {real.shape}, but they must be "
-            "(N, K) and (N,). Squeeze an axis of length 1; for vectors or images, use "
-            "`sliced_invariant_statistical_loss`."
-        )
-    return _samples(fake, real)
-
-
-def _directions(directions: ArrayLike, event: tuple[int, ...]) -> Array:
-    directions = as_real_array("directions", directions)
-    dim = math.prod(event)
-    if directions.ndim == 0 or directions.size == 0 or directions.shape[1:] not in (event, (dim,)):
-        raise ValueError(
-            f"`directions` has shape {directions.shape}, but the samples have event shape "
-            f"{event}. Pass one or more directions as rows, in shape (num_directions, {dim})."
-        )
-    return directions
-
-
-def _check_options(
-    temperature: ArrayLike | None, histogram: Histogram, implementation: Implementation
-) -> Array | None:
-    check_option("histogram", histogram, HISTOGRAMS)
-    check_option("implementation", implementation, IMPLEMENTATIONS)
-    return None if temperature is None else as_positive_scalar("temperature", temperature)
+    if num_worst in (None, count):
+        return jnp.mean(distances(histograms(fake, real, directions)))
+    # The candidates are only ranked, so the backward pass visits none but the worst.
+    candidates = lax.stop_gradient(distances(histograms(fake, real, directions)))
+    worst = directions[lax.top_k(candidates, num_worst)[1]]
+    return poison(jnp.mean(distances(histograms(fake, real, worst))), jnp.isnan(candidates).any())

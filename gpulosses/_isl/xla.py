@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gpulosses._core.gap_limits import least_counted_as_infinite, stand_in_for_infinity
+from gpulosses._core.gap_limits import stand_in_for_infinity
 from gpulosses._isl import bins
 from gpulosses._isl.bins import PerFake
+from gpulosses._isl.temperatures import log_gap_sums
 
 Directions = Float[Array, "directions dim"]
 Temperatures = Float[Array, " directions"]
@@ -19,7 +20,7 @@ BinSums = Float[Array, "directions bins"]
 
 _PROJECTIONS_PER_BLOCK = 2**23
 # Up to here a matrix product is slower than multiplying and adding, and less precise.
-_MAX_ELEMENTWISE_DIM = 4
+MAX_ELEMENTWISE_DIM = 4
 
 
 class Slices:
@@ -49,19 +50,11 @@ class Slices:
         self._directions = directions
         self._rbf_width = rbf_width
         self._einsum = functools.partial(jnp.einsum, precision=precision)
-        self._is_elementwise = fake.shape[2] <= _MAX_ELEMENTWISE_DIM
+        self._is_elementwise = fake.shape[2] <= MAX_ELEMENTWISE_DIM
 
     def log_gap_sums(self) -> Float[Array, "directions 2"]:
-        """The sum of log2 |projected gap| and its number of terms, without ties and infinities."""
-        limits = jnp.finfo(self._gaps.dtype)
-
-        def block(directions: Directions) -> Array:
-            sizes = jnp.abs(self._project(directions))
-            counted = (sizes >= limits.tiny) & (sizes < least_counted_as_infinite(limits.dtype))
-            terms = jnp.log2(jnp.where(counted, sizes, 1)), counted.astype(sizes.dtype)
-            return jnp.stack([jnp.sum(term, axis=(1, 2)) for term in terms], axis=1)
-
-        return self._map_blocks(block)
+        """What the automatic temperature is made from."""
+        return self._map_blocks(lambda block: log_gap_sums(self._project(block), axis=(1, 2)))
 
     def bin_sums(self, temperatures: Temperatures) -> BinSums:
         """The histograms before they are normalised."""

@@ -1,0 +1,80 @@
+"""The checks on the samples and directions that ISL's public functions take."""
+
+import math
+
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from gpulosses._core.inputs import as_real_array, compute_dtype
+from gpulosses._isl.directions import random_directions
+
+
+def paired_samples(fake: ArrayLike, real: ArrayLike) -> tuple[Array, Array]:
+    fake, real = as_real_array("fake", fake), as_real_array("real", real)
+    if fake.ndim < 2 or fake.shape[:1] + fake.shape[2:] != real.shape:
+        raise ValueError(
+            f"{_shapes(fake, real)}, but they must be (N, K, *event) and (N, *event). Generate "
+            "N * K fakes and pass `fake.reshape(N, K, *real.shape[1:])`."
+        )
+    return _not_empty(fake, real)
+
+
+def scalar_samples(fake: ArrayLike, real: ArrayLike, cure: str) -> tuple[Array, Array]:
+    fake, real = as_real_array("fake", fake), as_real_array("real", real)
+    if fake.ndim > 2 or real.ndim > 1:
+        raise ValueError(
+            f"{_shapes(fake, real)}, but they must be (N, K) and (N,). Squeeze an axis of length "
+            f"1; for vectors or images, {cure}."
+        )
+    return paired_samples(fake, real)
+
+
+def pooled_samples(fake: ArrayLike, real: ArrayLike) -> tuple[Array, Array]:
+    fake, real = as_real_array("fake", fake), as_real_array("real", real)
+    if 0 in (fake.ndim, real.ndim) or fake.shape[1:] != real.shape[1:]:
+        raise ValueError(
+            f"{_shapes(fake, real)}, but they must be (M, *event) and (N, *event). Put all the "
+            "fakes on one axis, with `fake.reshape(-1, *real.shape[1:])`."
+        )
+    return _not_empty(fake, real)
+
+
+def drawn_or_given(
+    fake: Array,
+    real: Array,
+    key: PRNGKeyArray | None,
+    num_directions: int,
+    directions: ArrayLike | None,
+) -> Array:
+    if directions is not None and key is None:
+        return given_directions(directions, real.shape[1:])
+    if directions is None and key is not None:
+        # Whatever JAX's default dtype is, the samples alone set the dtype of the loss.
+        drawn = random_directions(key, num_directions, math.prod(real.shape[1:]))
+        return drawn.astype(compute_dtype(fake, real))
+    raise ValueError(
+        "Pass either `key=jax.random.key(...)`, to draw random directions, or your own "
+        f"`directions`. Got {'neither' if key is None else 'both'}."
+    )
+
+
+def given_directions(directions: ArrayLike, event: tuple[int, ...]) -> Array:
+    directions = as_real_array("directions", directions)
+    dim = math.prod(event)
+    if directions.ndim == 0 or directions.size == 0 or directions.shape[1:] not in (event, (dim,)):
+        raise ValueError(
+            f"`directions` has shape {directions.shape}, but the samples have event shape "
+            f"{event}. Pass one or more directions as rows, in shape (num_directions, {dim})."
+        )
+    return directions
+
+
+def _not_empty(fake: Array, real: Array) -> tuple[Array, Array]:
+    if fake.size == 0 or real.size == 0:
+        raise ValueError(
+            f"{_shapes(fake, real)}: the sample is empty. Every axis needs at least one entry."
+        )
+    return fake, real
+
+
+def _shapes(fake: Array, real: Array) -> str:
+    return f"`fake` has shape {fake.shape} and `real` has shape {real.shape}"

@@ -1,0 +1,145 @@
+"""Pearson's χ² test on the unsmoothed ranks, and the choice of K that rests on it."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.stats import chi2
+from jaxtyping import Array, ArrayLike, Float, Int, Real
+
+from gpulosses._core.gap_limits import stand_in_for_infinity
+from gpulosses._core.inputs import as_count, compute_dtype
+from gpulosses._isl import arguments
+
+_PROJECTIONS_PER_BLOCK = 2**23
+
+
+class RankTest(NamedTuple):
+    """What `rank_test` returns."""
+
+    statistic: Float[Array, ""]
+    p_value: Float[Array, ""]
+    counts: Float[Array, " K+1"]
+
+
+def rank_test(
+    fake: Real[ArrayLike, "N K *event"],
+    real: Real[ArrayLike, "N *event"],
+    *,
+    directions: Real[ArrayLike, "directions ..."] | None = None,
+) -> RankTest:
+    """Tests whether each real sample follows the law of its K fakes.
+
+    If so, the number of fakes below it is uniform on 0 to K. This is Pearson's χ² test of that,
+    with K degrees of freedom. It needs independent samples, and N of at least 5 (K + 1). A real
+    sample that ties with fakes is shared among the ranks it could take, which errs towards large
+    p-values. Ranks are steps, so the gradient is 0: train with the losses.
+
+    Args:
+        fake: K generated samples for each real one.
+        real: the data.
+        directions: to project vectors on, one a row. The result is that of the worst direction,
+            with its p-value multiplied by their number (Bonferroni), and at most 1.
+
+    Returns:
+        `statistic`; `p_value`, which is small if the laws differ; and the `counts` of each rank.
+
+    >>> import jax, gpulosses
+    >>> fake_key, real_key = jax.random.split(jax.random.key(1))
+    >>> fake, real = jax.random.normal(fake_key, (1000, 9)), jax.random.normal(real_key, (1000,))
+    >>> print(gpulosses.rank_test(fake, real).p_value > 0.05)
+    True
+    >>> print(gpulosses.rank_test(1.5 * fake, real).p_value < 1e-6)
+    True
+    """
+    return _test(*_checked(fake, real, directions))
+
+
+def adaptive_num_fakes(
+    fake: Real[ArrayLike, "N max_K *event"],
+    real: Real[ArrayLike, "N *event"],
+    *,
+    num_fakes: int = 2,
+    directions: Real[ArrayLike, "directions ..."] | None = None,
+    significance: float = 0.05,
+) -> Int[Array, ""]:
+    """The K to train with next: `num_fakes`, doubled for as long as `rank_test` passes with it.
+
+    K never falls and never exceeds `fake.shape[1]`. So a step that takes it as a static argument,
+    from 2, is compiled at most `ceil(log2(max_K))` times. A test that gives NaN does not pass.
+
+    Args:
+        fake: as many generated samples for each real one as K may reach.
+        real: the data.
+        num_fakes: the K in use, a Python integer.
+        directions: as in `rank_test`.
+        significance: the least p-value that passes, a Python number.
+
+    >>> import jax, gpulosses
+    >>> fake_key, real_key = jax.random.split(jax.random.key(1))
+    >>> fake, real = jax.random.normal(fake_key, (1000, 12)), jax.random.normal(real_key, (1000,))
+    >>> print(gpulosses.adaptive_num_fakes(fake + 1, real), gpulosses.adaptive_num_fakes(fake, real))
+    2 12
+    """
+    fake, real, directions = _checked(fake, real, directions)
+    if as_count("num_fakes", num_fakes) > fake.shape[1]:
+        raise ValueError(
+            f"`num_fakes` is {num_fakes}, but `fake` has shape {fake.shape}. Pass as many fakes "
+            "for each real sample as K may reach."
+        )
+    if isinstance(significance, jax.Array) or not 0 < significance < 1:
+        raise ValueError(
+            f"`significance` must be a Python number between 0 and 1, not {significance!r}."
+        )
+    return _first_to_fail(fake, real, directions, float(significance), int(num_fakes))
+
+
+def _checked(
+    fake: ArrayLike, real: ArrayLike, directions: ArrayLike | None
+) -> tuple[Array, Array, Array]:
+    if directions is None:
+        return *arguments.scalar_samples(fake, real, "pass `directions`"), jnp.ones((1, 1), bool)
+    fake, real = arguments.paired_samples(fake, real)
+    return fake, real, arguments.given_directions(directions, real.shape[1:])
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _first_to_fail(
+    fake: Array, real: Array, directions: Array, significance: float, num_fakes: int
+) -> Int[Array, ""]:
+    largest = fake.shape[1]
+    if num_fakes >= largest:
+        return jnp.int32(largest)
+    passes = _test(fake[:, :num_fakes], real, directions).p_value >= significance
+    return jnp.where(
+        passes, _first_to_fail(fake, real, directions, significance, 2 * num_fakes), num_fakes
+    )
+
+
+@jax.jit
+def _test(fake: Array, real: Array, directions: Array) -> RankTest:
+    num_samples, num_fakes = fake.shape[:2]
+    dtype = compute_dtype(fake, real, directions)
+    huge = stand_in_for_infinity(dtype)
+    gaps = jnp.clip(fake.astype(dtype) - real.astype(dtype)[:, None], -huge, huge)
+    gaps = gaps.reshape(num_samples, num_fakes, -1)
+    counts = lax.map(
+        lambda direction: _rank_counts(jnp.einsum("nkd,d->kn", gaps, direction)),
+        directions.astype(dtype).reshape(len(directions), -1),
+        batch_size=max(1, _PROJECTIONS_PER_BLOCK // (num_samples * num_fakes)),
+    )
+    expected = num_samples / (num_fakes + 1)
+    statistics = jnp.sum(jnp.square(counts - expected), axis=1) / expected
+    worst = jnp.argmax(statistics)  # Or the first NaN.
+    p_value = len(directions) * chi2.sf(statistics[worst], jnp.asarray(num_fakes, dtype))
+    return RankTest(statistics[worst], jnp.minimum(p_value, 1), counts[worst])
+
+
+def _rank_counts(gaps: Float[Array, "K N"]) -> Float[Array, " K+1"]:
+    lowest = jnp.sum(gaps < 0, axis=0, keepdims=True, dtype=gaps.dtype)
+    highest = jnp.sum(gaps <= 0, axis=0, keepdims=True, dtype=gaps.dtype)
+    ranks = jnp.arange(len(gaps) + 1, dtype=gaps.dtype)[:, None]
+    shares = jnp.where((lowest <= ranks) & (ranks <= highest), 1 / (highest - lowest + 1), 0)
+    return jnp.where(jnp.isnan(gaps).any(), jnp.nan, jnp.sum(shares, axis=1))

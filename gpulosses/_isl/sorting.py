@@ -1,0 +1,36 @@
+"""Sorts many rows at once, in the way that suits their length."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+# On a GPU, XLA gives a long row one block of threads, so a few such rows leave the card idle.
+_LONG_ROW = 2**15
+
+
+def sort_rows(rows: Float[Array, "rows n"]) -> tuple[Float[Array, "rows n"], Int[Array, "rows n"]]:
+    """Each row in ascending order, and where its entries came from."""
+    # Integers in the same order are cheaper to compare.
+    bits = lax.bitcast_convert_type(lax.stop_gradient(rows), f"int{8 * rows.dtype.itemsize}")
+    keys = jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+    if len(rows) > 1 and rows.shape[1] >= _LONG_ROW:
+        order = lax.platform_dependent(keys, cuda=_argsort_as_one_row, default=_argsort)
+    else:
+        order = _argsort(keys)
+    return jnp.vectorize(_permute, signature="(n),(n)->(n)")(rows, order), order
+
+
+def _permute(row: Array, order: Array) -> Array:
+    return row.at[order].get(mode="promise_in_bounds", unique_indices=True)
+
+
+def _argsort(keys: Array) -> Array:
+    return jnp.argsort(keys, axis=-1, dtype=jnp.int32)
+
+
+def _argsort_as_one_row(keys: Int[Array, "rows n"]) -> Int[Array, "rows n"]:
+    """Sorts everything by key, and then stably by row. Both sorts fill the card."""
+    count, length = keys.shape
+    order = _argsort(keys.ravel())
+    row = (order // length).astype(jnp.uint8 if count <= 256 else jnp.uint16)
+    return lax.sort((row, order), num_keys=1)[1].reshape(count, length) % length

@@ -1,0 +1,34 @@
+"""The rules for the temperature that every form of ISL shares."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from gpulosses._core.gap_limits import least_counted_as_infinite
+from gpulosses._core.numerics import poison
+
+_TEMPERATURE_PER_GAP = 0.1
+
+
+def log_gap_sums(gaps: Array, axis: Any = None) -> Float[Array, "... 2"]:
+    """The sum of log2 |gap| and its number of terms, without ties and infinities."""
+    sizes = jnp.abs(gaps)
+    is_counted = sizes >= jnp.finfo(sizes.dtype).tiny
+    is_counted &= sizes < least_counted_as_infinite(sizes.dtype)
+    terms = jnp.log2(jnp.where(is_counted, sizes, 1)), is_counted.astype(sizes.dtype)
+    return jnp.stack([jnp.sum(term, axis) for term in terms], axis=-1)
+
+
+def automatic(log_gap_sums: Float[Array, "*directions 2"]) -> Float[Array, "*directions"]:
+    """A share of the geometric mean of the gaps."""
+    log2_sums, counts = jnp.unstack(log_gap_sums, axis=-1)
+    return _normal(_TEMPERATURE_PER_GAP * jnp.exp2(log2_sums / jnp.maximum(counts, 1)))
+
+
+def given(temperature: Array, dtype: Any) -> Float[Array, ""]:
+    return _normal(poison(temperature.astype(dtype), ~(temperature > 0)))
+
+
+def _normal(temperature: Array) -> Array:
+    return jnp.maximum(temperature, jnp.finfo(temperature.dtype).tiny)
