@@ -40,7 +40,7 @@ from gpulosses._elementwise.regression import (
 )
 from gpulosses._isl.density import rank_density
 from gpulosses._isl.directions import random_directions
-from gpulosses._isl.hard_ranks import adaptive_num_fakes, rank_test
+from gpulosses._isl.hard_ranks import RankTest, adaptive_num_fakes, rank_test
 from gpulosses._isl.loss import (
     invariant_statistical_loss,
     pooled_invariant_statistical_loss,
@@ -61,6 +61,7 @@ from gpulosses._structured.embeddings import (
 )
 
 __all__ = [
+    "RankTest",
     "absolute_error",
     "adaptive_num_fakes",
     "binary_cross_entropy",

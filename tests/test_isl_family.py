@@ -52,6 +52,7 @@ def test_dither_removes_the_bias():
     ]:
         assert loss(fakes, real, temperature=1.0) > 0.01
         assert loss(fakes, real, temperature=1.0, dither_key=KEY) < 2e-4
+        assert np.isfinite(loss(fakes, real, temperature=np.inf, dither_key=KEY))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_rank_test_agrees_with_scipy(width):
     counts = np.bincount((fake < real[:, None]).sum(1))
     ours, truth = gpulosses.rank_test(fake, real), stats.chisquare(counts)
     np.testing.assert_array_equal(ours.counts, counts)
-    np.testing.assert_allclose(ours[:2], truth, rtol=1e-4)
+    np.testing.assert_allclose([ours.statistic, ours.p_value], truth, rtol=1e-4)
 
 
 def test_p_values_are_uniform_for_equal_laws_and_cautious_with_ties():
@@ -95,13 +96,15 @@ def test_rank_test_takes_the_worst_direction():
     fake, real = normal(500, 4, 3) + np.float32([0, 0.2, 0]), normal(500, 3, seed=1)
     truth = stats.chisquare(np.bincount((fake[..., 1] < real[:, None, 1]).sum(1)))
     ours = gpulosses.rank_test(fake, real, directions=np.eye(3))
-    np.testing.assert_allclose(ours[:2], [truth.statistic, 3 * truth.pvalue], rtol=1e-4)
+    np.testing.assert_allclose([ours.statistic, ours.p_value / 3], truth, rtol=1e-4)
 
 
 def test_rank_test_on_ties_infinities_and_nan():
     fake = np.array([[0, 0, np.inf], [-np.inf, 1, 2]])
     np.testing.assert_allclose(3 * gpulosses.rank_test(fake, [0, 0]).counts, [1, 4, 1, 0])
-    assert all(np.isnan(x).all() for x in gpulosses.rank_test(fake, [0, np.nan]))
+    assert all(np.isnan(x).all() for x in jax.tree.leaves(gpulosses.rank_test(fake, [0, np.nan])))
+    large = np.array([[0, 1, 3]]) + 2**30
+    np.testing.assert_array_equal(gpulosses.rank_test(large, [2**30 + 2]).counts, [0, 0, 1, 0])
 
 
 @pytest.mark.parametrize("start", [2, 3, 20])
@@ -114,7 +117,14 @@ def test_adaptive_k_stops_at_the_first_rejection(start):
                 break
             expected = min(2 * expected, 20)
         assert gpulosses.adaptive_num_fakes(fake, real, num_fakes=start) == expected
-    assert gpulosses.adaptive_num_fakes(np.nan * fake, real, num_fakes=start) == start
+
+
+def test_adaptive_k_needs_evidence_to_rise():
+    fake, real = normal(1000, 20), normal(1000, seed=1)
+    assert gpulosses.adaptive_num_fakes(fake, real, significance=jnp.float32(1e-9)) == 20
+    assert gpulosses.adaptive_num_fakes(fake[:24], real[:24], significance=1e-9) == 4
+    fake[0, -1] = np.nan
+    assert gpulosses.adaptive_num_fakes(fake, real, significance=1e-9) == 2
 
 
 @pytest.mark.parametrize("tail_index", [-0.5, 0.0, 1e-6, 0.5, 2.0])

@@ -111,6 +111,12 @@ def as_integers(name: str, value: ArrayLike) -> Array:
     return jnp.where(is_exact, integers, jnp.iinfo(integers.dtype).min)
 
 
+def gathered(x: Array) -> Array:
+    """Whole on every device of an explicit mesh, as a sort needs."""
+    mesh = jax.typeof(x).sharding.mesh
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x
+
+
 def without_long_double(value: Any) -> Any:
     """JAX accepts NumPy floats of every other width."""
     is_long = isinstance(value, np.ndarray | np.generic) and value.dtype == np.longdouble

@@ -1,23 +1,27 @@
 """Pearson's χ² test on the unsmoothed ranks, and the choice of K that rests on it."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.stats import chi2
 from jaxtyping import Array, ArrayLike, Float, Int, Real
 
 from gpulosses._core.gap_limits import stand_in_for_infinity
-from gpulosses._core.inputs import as_count, compute_dtype
+from gpulosses._core.inputs import as_count, as_positive_scalar, compute_dtype
 from gpulosses._isl import arguments
 
 _PROJECTIONS_PER_BLOCK = 2**23
+_LEAST_PER_BIN = 5
 
 
-class RankTest(NamedTuple):
-    """What `rank_test` returns."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RankTest:
+    """What `rank_test` returns, as a pytree."""
 
     statistic: Float[Array, ""]
     p_value: Float[Array, ""]
@@ -63,25 +67,26 @@ def adaptive_num_fakes(
     *,
     num_fakes: int = 2,
     directions: Real[ArrayLike, "directions ..."] | None = None,
-    significance: float = 0.05,
+    significance: Real[ArrayLike, ""] = 0.05,
 ) -> Int[Array, ""]:
     """The K to train with next: `num_fakes`, doubled for as long as `rank_test` passes with it.
 
     K never falls and never exceeds `fake.shape[1]`. So a step that takes it as a static argument,
-    from 2, is compiled at most `ceil(log2(max_K))` times. A test that gives NaN does not pass.
+    from 2, is compiled at most `ceil(log2(max_K))` times. K stays where it is if a sample
+    is NaN, or if N is below 5 (K + 1), which is too few for the test.
 
     Args:
         fake: as many generated samples for each real one as K may reach.
         real: the data.
-        num_fakes: the K in use, a Python integer.
+        num_fakes: the K in use, a Python integer: pass `int` of the last result.
         directions: as in `rank_test`.
-        significance: the least p-value that passes, a Python number.
+        significance: the least p-value that passes.
 
     >>> import jax, gpulosses
     >>> fake_key, real_key = jax.random.split(jax.random.key(1))
     >>> fake, real = jax.random.normal(fake_key, (1000, 12)), jax.random.normal(real_key, (1000,))
-    >>> print(gpulosses.adaptive_num_fakes(fake + 1, real), gpulosses.adaptive_num_fakes(fake, real))
-    2 12
+    >>> [int(gpulosses.adaptive_num_fakes(fake + shift, real)) for shift in (1, 0)]
+    [2, 12]
     """
     fake, real, directions = _checked(fake, real, directions)
     if as_count("num_fakes", num_fakes) > fake.shape[1]:
@@ -89,51 +94,56 @@ def adaptive_num_fakes(
             f"`num_fakes` is {num_fakes}, but `fake` has shape {fake.shape}. Pass as many fakes "
             "for each real sample as K may reach."
         )
-    if isinstance(significance, jax.Array) or not 0 < significance < 1:
-        raise ValueError(
-            f"`significance` must be a Python number between 0 and 1, not {significance!r}."
-        )
-    return _first_to_fail(fake, real, directions, float(significance), int(num_fakes))
+    if not isinstance(significance, jax.Array) and not 0 < np.float64(significance) < 1:
+        raise ValueError(f"`significance` must be between 0 and 1, not {significance!r}.")
+    significance = as_positive_scalar("significance", significance)
+    return _first_to_fail(fake, real, directions, significance, int(num_fakes))
 
 
 def _checked(
     fake: ArrayLike, real: ArrayLike, directions: ArrayLike | None
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array | None]:
     if directions is None:
-        return *arguments.scalar_samples(fake, real, "pass `directions`"), jnp.ones((1, 1), bool)
+        return *arguments.scalar_samples(fake, real, "pass `directions`"), None
     fake, real = arguments.paired_samples(fake, real)
     return fake, real, arguments.given_directions(directions, real.shape[1:])
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _first_to_fail(
-    fake: Array, real: Array, directions: Array, significance: float, num_fakes: int
+    fake: Array, real: Array, directions: Array | None, significance: Array, num_fakes: int
 ) -> Int[Array, ""]:
-    largest = fake.shape[1]
-    if num_fakes >= largest:
-        return jnp.int32(largest)
-    passes = _test(fake[:, :num_fakes], real, directions).p_value >= significance
-    return jnp.where(
-        passes, _first_to_fail(fake, real, directions, significance, 2 * num_fakes), num_fakes
-    )
+    chosen, passes, largest = jnp.int32(num_fakes), ~jnp.isnan(fake).any(), fake.shape[1]
+    while num_fakes < largest and len(real) >= _LEAST_PER_BIN * (num_fakes + 1):
+        p_value = _test(fake[:, :num_fakes], real, directions).p_value
+        passes &= p_value >= significance.astype(p_value.dtype)
+        num_fakes = min(2 * num_fakes, largest)
+        chosen = jnp.where(passes, num_fakes, chosen)
+    return chosen
 
 
 @jax.jit
-def _test(fake: Array, real: Array, directions: Array) -> RankTest:
+def _test(fake: Array, real: Array, directions: Array | None) -> RankTest:
     num_samples, num_fakes = fake.shape[:2]
-    dtype = compute_dtype(fake, real, directions)
+    dtype = compute_dtype(*(x for x in (fake, real, directions) if x is not None))
     huge = stand_in_for_infinity(dtype)
     gaps = jnp.clip(fake.astype(dtype) - real.astype(dtype)[:, None], -huge, huge)
-    gaps = gaps.reshape(num_samples, num_fakes, -1)
-    counts = lax.map(
-        lambda direction: _rank_counts(jnp.einsum("nkd,d->kn", gaps, direction)),
-        directions.astype(dtype).reshape(len(directions), -1),
-        batch_size=max(1, _PROJECTIONS_PER_BLOCK // (num_samples * num_fakes)),
-    )
+    if directions is None:
+        if fake.dtype == real.dtype and jnp.issubdtype(fake.dtype, jnp.integer):
+            # Rounded to floats, large ones would tie.
+            gaps = (fake > real[:, None]).astype(dtype) - (fake < real[:, None]).astype(dtype)
+        counts = _rank_counts(gaps.T)[None]
+    else:
+        gaps = gaps.reshape(num_samples, num_fakes, -1)
+        counts = lax.map(
+            lambda direction: _rank_counts(jnp.einsum("nkd,d->kn", gaps, direction)),
+            directions.astype(dtype).reshape(len(directions), -1),
+            batch_size=max(1, _PROJECTIONS_PER_BLOCK // (num_samples * num_fakes)),
+        )
     expected = num_samples / (num_fakes + 1)
     statistics = jnp.sum(jnp.square(counts - expected), axis=1) / expected
     worst = jnp.argmax(statistics)  # Or the first NaN.
-    p_value = len(directions) * chi2.sf(statistics[worst], jnp.asarray(num_fakes, dtype))
+    p_value = len(counts) * chi2.sf(statistics[worst], jnp.asarray(num_fakes, dtype))
     return RankTest(statistics[worst], jnp.minimum(p_value, 1), counts[worst])
 
 

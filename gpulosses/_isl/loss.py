@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -163,7 +162,8 @@ def pooled_invariant_statistical_loss(
         key: as in `sliced_invariant_statistical_loss`. Scalar samples need no directions.
         num_directions: how many directions `key` draws.
         directions: as in `sliced_invariant_statistical_loss`.
-        num_fakes: K. A larger one sees finer detail, and needs no more samples.
+        num_fakes: K. A larger one sees finer detail at no cost in generator calls, but raises the
+            level at which the loss bottoms out.
         temperature: τ, a positive scalar in the units of the data. `None` takes a tenth of the
             geometric mean of each sample's distance from the median of the other kind, for each
             direction, with its gradient stopped.
@@ -216,7 +216,7 @@ def _loss(
     histograms: Histograms,
     fake: Array,
     real: Array,
-    directions: Any,
+    directions: Array | None,
     divergence: DivergenceName | Divergence,
     num_worst: int | None = None,
 ) -> Float[Array, ""]:
@@ -226,7 +226,7 @@ def _loss(
         raise ValueError(
             f"`num_worst` is {num_worst}, but there are only {count} directions to choose from."
         )
-    if num_worst in (None, count):
+    if num_worst is None or directions is None or num_worst == count:
         return jnp.mean(distances(histograms(fake, real, directions)))
     # The candidates are only ranked, so the backward pass visits none but the worst.
     candidates = lax.stop_gradient(distances(histograms(fake, real, directions)))

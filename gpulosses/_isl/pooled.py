@@ -12,11 +12,11 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from gpulosses._core.derivatives import custom_jvp, jvp_of_pullback, vary_with
 from gpulosses._core.gap_limits import stand_in_for_infinity
-from gpulosses._core.inputs import compute_dtype
+from gpulosses._core.inputs import compute_dtype, gathered
 from gpulosses._core.numerics import poison
 from gpulosses._isl import bernstein, temperatures
 from gpulosses._isl.decays import Points, Scalar, decayed_sums
-from gpulosses._isl.sorting import sort_rows
+from gpulosses._isl.sorting import ORDER, sort_rows
 from gpulosses._isl.xla import MAX_ELEMENTWISE_DIM
 
 Histogram = Float[Array, " bins"]
@@ -36,10 +36,8 @@ def pooled_histograms(
     num_fakes: int,
 ) -> Histograms:
     """One histogram a direction. `directions=None` stands for scalar samples."""
-    dtype = compute_dtype(
-        fake, real, jnp.ones(1, jnp.float32) if directions is None else directions
-    )
-    fake, real = (_gathered(x).astype(dtype).reshape(len(x), -1) for x in (fake, real))
+    dtype = compute_dtype(*(x for x in (fake, real, directions) if x is not None))
+    fake, real = (gathered(x).astype(dtype).reshape(len(x), -1) for x in (fake, real))
     samples = _finite(jnp.concatenate([fake, real]))
     if temperature is not None:
         temperature = temperatures.given(temperature, dtype)
@@ -58,26 +56,21 @@ def pooled_histograms(
         def along(block: Array) -> Histograms:
             return of_rows(_finite(jnp.einsum("ld,nd->ln", block, samples, precision=precision)))
 
-        directions = _gathered(directions).astype(dtype).reshape(len(directions), -1)
+        directions = gathered(directions).astype(dtype).reshape(len(directions), -1)
         histograms = _in_blocks(along, directions, _PROJECTIONS_PER_BLOCK // len(samples))
     return poison(histograms, _has_no_ranks(*lax.stop_gradient((fake, real))))
 
 
 def _in_blocks(along: Callable[[Array], Array], directions: Array, largest: int) -> Histograms:
-    """With several blocks, the backward pass sorts again instead of keeping every order."""
+    """With several blocks, the backward pass redoes all but the sorts, to save memory."""
     count = len(directions)
     num_blocks = -(-count // max(1, largest))
     if num_blocks == 1:
         return along(directions)
     padded = jnp.pad(directions, ((0, -count % num_blocks), (0, 0)), "edge")
-    histograms = lax.map(jax.checkpoint(along), padded.reshape(num_blocks, -1, padded.shape[1]))
+    along = jax.checkpoint(along, policy=jax.checkpoint_policies.save_only_these_names(ORDER))
+    histograms = lax.map(along, padded.reshape(num_blocks, -1, padded.shape[1]))
     return histograms.reshape(len(padded), -1)[:count]
-
-
-def _gathered(x: Array) -> Array:
-    """Whole on every device of an explicit mesh, as a sort needs."""
-    mesh = jax.typeof(x).sharding.mesh
-    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x
 
 
 def _finite(x: Array) -> Array:

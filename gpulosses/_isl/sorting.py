@@ -1,11 +1,14 @@
 """Sorts many rows at once, in the way that suits their length."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 # On a GPU, XLA gives a long row one block of threads, so a few such rows leave the card idle.
 _LONG_ROW = 2**15
+ORDER = "gpulosses_sort_order"  # For `jax.checkpoint` policies.
 
 
 def sort_rows(rows: Float[Array, "rows n"]) -> tuple[Float[Array, "rows n"], Int[Array, "rows n"]]:
@@ -17,7 +20,8 @@ def sort_rows(rows: Float[Array, "rows n"]) -> tuple[Float[Array, "rows n"], Int
         order = lax.platform_dependent(keys, cuda=_argsort_as_one_row, default=_argsort)
     else:
         order = _argsort(keys)
-    return jnp.vectorize(_permute, signature="(n),(n)->(n)")(rows, order), order
+    order = checkpoint_name(order, ORDER)
+    return jax.vmap(_permute)(rows, order), order
 
 
 def _permute(row: Array, order: Array) -> Array:

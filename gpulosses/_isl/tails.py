@@ -6,18 +6,19 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
 from gpulosses._core.entry import compiled
-from gpulosses._core.inputs import as_count, as_real_array, compute_dtype, fit
+from gpulosses._core.inputs import as_count, as_real_array, compute_dtype, fit, gathered
 from gpulosses._core.numerics import poison, polynomial
 
 _EXPREL_SERIES = [1 / math.factorial(power + 1) for power in range(16)]
 
 
 def pareto_noise(
-    key: PRNGKeyArray, shape: Sequence[int], tail_index: Real[ArrayLike, "..."]
+    key: PRNGKeyArray, shape: int | Sequence[int], tail_index: Real[ArrayLike, "..."]
 ) -> Float[Array, "*shape"]:
     """Draws from the generalised Pareto law: `((1 - u)^-ξ - 1) / ξ`, with u uniform.
 
@@ -35,7 +36,7 @@ def pareto_noise(
     >>> gpulosses.pareto_noise(jax.random.key(0), (1000, 2), 0.5).shape
     (1000, 2)
     """
-    return _pareto_noise(key, tuple(shape), as_real_array("tail_index", tail_index))
+    return _pareto_noise(key, np.broadcast_shapes(shape), as_real_array("tail_index", tail_index))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -81,9 +82,8 @@ def hill_estimator(
     count = math.isqrt(len(samples)) if num_extremes is None else num_extremes
     if as_count("num_extremes", count) >= len(samples):
         raise ValueError(f"`num_extremes` is {count}, but must be below N, {len(samples)}.")
-    sizes = jnp.abs(jnp.moveaxis(samples, 0, -1).astype(compute_dtype(samples)))
+    sizes = jnp.abs(jnp.moveaxis(gathered(samples), 0, -1).astype(compute_dtype(samples)))
     largest = lax.top_k(sizes, count + 1)[0]
-    # Scaled by the threshold first, the logarithms would overflow on a range above 1e38.
     logs = jnp.log(largest)
     is_bad = jnp.isnan(sizes).any(axis=-1) | (largest[..., -1] == 0)
     return poison(jnp.mean(logs[..., :-1] - logs[..., -1:], axis=-1), is_bad)

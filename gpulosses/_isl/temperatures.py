@@ -27,7 +27,10 @@ def automatic(log_gap_sums: Float[Array, "*directions 2"]) -> Float[Array, "*dir
 
 
 def given(temperature: Array, dtype: Any) -> Float[Array, ""]:
-    return _normal(poison(temperature.astype(dtype), ~(temperature > 0)))
+    temperature = temperature.astype(dtype)
+    # A finite stand-in, with room for the dither's noise.
+    temperature = jnp.where(temperature == jnp.inf, jnp.finfo(dtype).max / 256, temperature)
+    return _normal(poison(temperature, ~(temperature > 0)))
 
 
 def _normal(temperature: Array) -> Array:
