@@ -6,9 +6,9 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import cross_entropy, elementwise, isl, results, small, spectral, workers
+from benchmarks import cross_entropy, elementwise, isl, pooled, results, small, spectral, workers
 
-FAMILIES = (isl, elementwise, small, spectral, cross_entropy)
+FAMILIES = (isl, pooled, elementwise, small, spectral, cross_entropy)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import isl, results, spectral, workers
+from benchmarks import isl, pooled, results, spectral, workers
 from benchmarks.floor import Work, floor
 from tests.compare import assert_close
 
@@ -25,7 +25,9 @@ def test_quick_run_saves_what_it_prints(tmp_path):
     assert [row["agrees"] for row in saved["rows"]] == [True, True]
 
 
-@pytest.mark.parametrize("case", isl.cases(quick=True), ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [*isl.cases(quick=True), *pooled.cases(quick=True)], ids=lambda case: case.name
+)
 def test_jax_contenders_compute_the_same_loss(case):
     inputs = case.make_inputs()
     losses = [contender.loss for contender in case.contenders if contender.framework == "jax"]

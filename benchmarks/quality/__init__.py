@@ -1,0 +1,1 @@
+"""How well generators learn from each loss."""
