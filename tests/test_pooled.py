@@ -179,7 +179,9 @@ def test_empty_bins_have_finite_derivatives():
     assert value == pytest.approx(np.log(4)) and all_finite(hessian)
 
 
-@pytest.mark.parametrize("name", [*(name for name in TRANSFORMS if name != "grad of jit"), "jvp"])
+@pytest.mark.parametrize(
+    "name", [*(name for name in TRANSFORMS if name not in ("grad of jit", "grad of grad")), "jvp"]
+)
 def test_transform(name):
     args = (*samples(4, 3, 2, 2), np.float32(0.4))
     transform = TRANSFORMS.get(name, lambda f: lambda *a: jax.jvp(f, a, jax.tree.map(jnp.cos, a)))

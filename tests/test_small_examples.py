@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from matplotlib import image
 
-from examples import language_model, lipschitz
+from examples import forecast, heavy_tails, language_model, lipschitz
 
 
 def run(example, *options):
@@ -36,6 +36,26 @@ def test_lipschitz_penalty_follows_the_true_product(tmp_path):
     assert np.min(products["10 naive steps"] / products["SVD"]) < 0.99
     lipschitz.plot(products, tmp_path / "products.png")
     assert image.imread(tmp_path / "products.png").std() > 0
+
+
+def test_pareto_noise_reaches_the_far_tail(tmp_path):
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        samples = heavy_tails.compare(steps=300)
+    data, gaussian, pareto = (np.quantile(x, 0.999) for x in samples.values())
+    assert gaussian < data / 2 and 0.6 < pareto / data < 1.5
+    heavy_tails.plot(samples, tmp_path / "tails.png")
+    assert image.imread(tmp_path / "tails.png").std() > 0
+
+
+def test_forecast_covers_what_it_promises(tmp_path):
+    (past, recent), (targets, truth) = (np.split(x, [-180]) for x in forecast.load())
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        model, _ = forecast.train(past, targets, steps=150)
+        draws = np.asarray(model(recent, 200, jax.random.key(1)))
+    share, width = forecast.coverage(draws, truth, 0.8)
+    assert 0.7 < share < 0.9 and width < np.std(truth)
+    forecast.plot(draws, truth, tmp_path / "forecast.png")
+    assert image.imread(tmp_path / "forecast.png").std() > 0
 
 
 def test_language_model_curves_agree_in_less_memory():

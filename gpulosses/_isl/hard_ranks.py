@@ -94,7 +94,7 @@ def adaptive_num_fakes(
             f"`num_fakes` is {num_fakes}, but `fake` has shape {fake.shape}. Pass as many fakes "
             "for each real sample as K may reach."
         )
-    if not isinstance(significance, jax.Array) and not 0 < np.float64(significance) < 1:
+    if not isinstance(significance, jax.Array) and np.any(np.greater_equal(significance, 1)):
         raise ValueError(f"`significance` must be between 0 and 1, not {significance!r}.")
     significance = as_positive_scalar("significance", significance)
     return _first_to_fail(fake, real, directions, significance, int(num_fakes))
