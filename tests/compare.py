@@ -2,6 +2,14 @@ import jax
 import numpy as np
 
 
+def quickly(function):
+    """`jax.jit`, with less work by the CPU's code generator, which is most of a small test."""
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(
+        function, compiler_options={"xla_backend_optimization_level": 0} if on_cpu else {}
+    )
+
+
 def in_float64(function, *args):
     with jax.enable_x64():
         args = jax.tree.map(_widen, args)
@@ -23,11 +31,13 @@ def _widen(x):
     return x if x.dtype.kind in "biu" else x.astype(np.float64)
 
 
-def assert_close(actual, expected, tolerance=1e-4):
+def assert_close(actual, expected, tolerance=1e-4, label=""):
     """Compares each array of a pytree in relative norm. NaN never passes."""
     leaves = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
     for index, (ours, truth) in enumerate(leaves):
         ours, truth = np.asarray(ours, np.float64), np.asarray(truth, np.float64)
         assert ours.shape == truth.shape
         error, size = np.linalg.norm(ours - truth), np.linalg.norm(truth)
-        assert error <= tolerance * size, f"array {index} is off by {error:.3g} in {size:.3g}"
+        assert error <= tolerance * size, (
+            f"{label} array {index} is off by {error:.3g} in {size:.3g}"
+        )

@@ -1,5 +1,8 @@
 """ISL written straight from its definition, in float64, sharing no code with the package."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +42,28 @@ def loss(fake, real, directions, temperature=None, histogram="exact", divergence
         return DIVERGENCES[divergence](q, 1 / len(q))
 
     return jnp.mean(jax.lax.map(jax.checkpoint(along), directions, batch_size=16))
+
+
+def median_temperatures(fake, real, directions):
+    fake, real = directions @ fake.T, directions @ real.T
+    middle = functools.partial(jnp.median, axis=1, keepdims=True)
+    gaps = jnp.abs(jnp.concatenate([fake - middle(real), real - middle(fake)], axis=1))
+    return 0.1 * jnp.exp(jnp.mean(jnp.log(gaps), axis=1, where=(gaps > 0) & (gaps < 1e30)))
+
+
+def all_pairs(fake, real, directions, temperature=None, num_fakes=10, divergence="l2", noise=0.0):
+    if temperature is None:
+        temperature = jax.lax.stop_gradient(median_temperatures(fake, real, directions))
+    gaps = jnp.einsum("nmd,ld->lnm", real[:, None] - fake[None], directions)
+    gaps = gaps / jnp.reshape(temperature, (-1, 1, 1)) + jnp.reshape(noise, (1, -1, 1))
+    tails = jnp.exp(jnp.where(gaps < 0, gaps, -gaps)) / 2
+    below = jnp.where(gaps < 0, tails, 1 - tails).mean(2)
+    above = jnp.where(gaps < 0, 1 - tails, tails).mean(2)
+    bins = [
+        float(math.comb(num_fakes, j)) * jnp.mean(below**j * above ** (num_fakes - j), axis=1)
+        for j in range(num_fakes + 1)
+    ]
+    return DIVERGENCES[divergence](jnp.stack(bins), 1 / len(bins)) / len(directions)
 
 
 def samples(num_samples, num_fakes, num_directions, dim, seed=0):

@@ -89,3 +89,12 @@ def interpreted():
     ):
         yield
     jax.clear_caches()
+
+
+@contextlib.contextmanager
+def replaced_by_their_twins():
+    """Runs all that surrounds a kernel, where the interpreter cannot: on several devices."""
+    jax.clear_caches()
+    with mock.patch.object(dispatch.Twins, "__call__", lambda self, *args: self.reference(*args)):
+        yield
+    jax.clear_caches()

@@ -26,7 +26,6 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32)
 
 
-@pytest.mark.parametrize("implementation", [None, "xla", "mosaic"], indirect=True)
 def test_dither_moves_the_real_samples(implementation):
     fake, real, directions = samples(20, 3, 3, 2)
     noise = np.float64(jax.random.logistic(KEY, (20, 1)))
@@ -59,7 +58,7 @@ def test_dither_removes_the_bias():
     ("ours", "truth", "args"),
     [
         (sliced, reference.loss, samples(20, 3, 5, 2)),
-        (test_pooled.pooled, test_pooled.all_pairs, test_pooled.samples(4, 3, 5, 2)),
+        (test_pooled.pooled, isl_reference.all_pairs, test_pooled.samples(4, 3, 5, 2)),
     ],
     ids=["sliced", "pooled"],
 )

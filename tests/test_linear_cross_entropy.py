@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 
 from gpulosses import linear_softmax_cross_entropy as linear
 from tests import kernels
@@ -139,19 +137,6 @@ def test_transforms(reduction):
     args, forward = arguments(), functools.partial(ours, implementation="xla")
     truth = in_float64(functools.partial(results, reference, reference), *args)
     assert_close(jax.jit(functools.partial(results, ours, forward))(*args), truth)
-
-
-def test_shard_map_sums_the_shared_kernels_gradient():
-    args = arguments()
-    mesh = jax.make_mesh((2,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
-    summed = jax.shard_map(
-        lambda *local: jax.lax.psum(ours(*local, reduction="sum"), "batch"),
-        mesh=mesh,
-        in_specs=(P("batch"), P(), P(), P("batch"), P("batch"), P(), P()),
-        out_specs=P(),
-    )
-    truth = with_gradients(functools.partial(reference, reduction="sum"), *args)
-    assert_close(jax.jit(functools.partial(with_gradients, summed))(*args), truth)
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,19 @@
 """Pooled ISL against the all-pairs form of the same formula, in float64."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import gpulosses
 from gpulosses._isl import pooled as pooled_module
 from gpulosses._isl import sorting
-from tests import isl_reference, kernels
+from tests import kernels
 from tests.compare import assert_close, in_float64
+from tests.isl_reference import all_pairs
 from tests.test_isl_limits import all_finite
-from tests.test_isl_sharding import mesh_of
-from tests.test_isl_transforms import TRANSFORMS
 
 loss = gpulosses.pooled_invariant_statistical_loss
 
@@ -31,34 +27,12 @@ def pooled(fake, real, directions, temperature=None, **options):
     return loss(fake, real, directions=directions, temperature=temperature, **options)
 
 
-def median_temperatures(fake, real, directions):
-    fake, real = directions @ fake.T, directions @ real.T
-    middle = functools.partial(jnp.median, axis=1, keepdims=True)
-    gaps = jnp.abs(jnp.concatenate([fake - middle(real), real - middle(fake)], axis=1))
-    return 0.1 * jnp.exp(jnp.mean(jnp.log(gaps), axis=1, where=(gaps > 0) & (gaps < 1e30)))
-
-
-def all_pairs(fake, real, directions, temperature=None, num_fakes=10, divergence="l2", noise=0.0):
-    if temperature is None:
-        temperature = jax.lax.stop_gradient(median_temperatures(fake, real, directions))
-    gaps = jnp.einsum("nmd,ld->lnm", real[:, None] - fake[None], directions)
-    gaps = gaps / jnp.reshape(temperature, (-1, 1, 1)) + jnp.reshape(noise, (1, -1, 1))
-    tails = jnp.exp(jnp.where(gaps < 0, gaps, -gaps)) / 2
-    below = jnp.where(gaps < 0, tails, 1 - tails).mean(2)
-    above = jnp.where(gaps < 0, 1 - tails, tails).mean(2)
-    bins = [
-        float(math.comb(num_fakes, j)) * jnp.mean(below**j * above ** (num_fakes - j), axis=1)
-        for j in range(num_fakes + 1)
-    ]
-    return isl_reference.DIVERGENCES[divergence](jnp.stack(bins), 1 / len(bins)) / len(directions)
-
-
-def check(*args, tolerance=1e-4, **options):
+def check(*args, **options):
     def everything(function):
         return jax.value_and_grad(functools.partial(function, **options), range(len(args)))
 
     ours = jax.jit(everything(pooled))(*args)
-    assert_close(ours, in_float64(everything(all_pairs), *args), tolerance)
+    assert_close(ours, in_float64(everything(all_pairs), *args))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (3, 1, 2, 2), (130, 77, 5, 9)])
@@ -179,16 +153,6 @@ def test_empty_bins_have_finite_derivatives():
     assert value == pytest.approx(np.log(4)) and all_finite(hessian)
 
 
-@pytest.mark.parametrize(
-    "name", [*(name for name in TRANSFORMS if name not in ("grad of jit", "grad of grad")), "jvp"]
-)
-def test_transform(name):
-    args = (*samples(4, 3, 2, 2), np.float32(0.4))
-    transform = TRANSFORMS.get(name, lambda f: lambda *a: jax.jvp(f, a, jax.tree.map(jnp.cos, a)))
-    ours, truth = (transform(functools.partial(f, num_fakes=2)) for f in (pooled, all_pairs))
-    assert_close(jax.jit(ours)(*args), in_float64(truth, *args))
-
-
 def test_dtypes():
     fake, real, directions = samples(3, 2, 2, 2)
     half = fake.astype(jnp.bfloat16)
@@ -197,23 +161,6 @@ def test_dtypes():
     assert_close(value, in_float64(all_pairs, half, 1.0 * (real > 0), directions))
     wide = [in_float64(jax.grad(f), fake, real, directions) for f in (pooled, all_pairs)]
     assert_close(*wide, 1e-12)
-
-
-def test_eager_calls_compile_once_and_make_no_nan():
-    args = jax.device_put(samples(3, 1, 2, 2))
-    with jax.debug_nans():
-        first = pooled(*args, 0.3)
-        with jax.no_tracing():
-            second = pooled(*args, 0.4)
-    assert second != first
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_samples_give_the_whole_loss(axis_type):
-    fake, real, directions = samples(4, 2, 2, 2)
-    sharded = jax.device_put((fake, real), NamedSharding(mesh_of(axis_type), P("batch")))
-    ours = jax.jit(jax.value_and_grad(pooled))(*sharded, directions)
-    assert_close(ours, in_float64(jax.value_and_grad(all_pairs), fake, real, directions))
 
 
 @pytest.mark.parametrize(

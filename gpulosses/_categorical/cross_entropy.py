@@ -16,6 +16,7 @@ from gpulosses._categorical.cross_entropy_rows import (
 )
 from gpulosses._core.axes import Axis, axes_of, entry_mask, labelled_rows, to_last
 from gpulosses._core.derivatives import custom_jvp, moving, vary_with
+from gpulosses._core.devices import AxisName
 from gpulosses._core.dispatch import Implementation, cannot_run
 from gpulosses._core.entry import FRACTION, NON_NEGATIVE, compiled
 from gpulosses._core.examples import Reduction
@@ -36,6 +37,7 @@ def softmax_cross_entropy_with_integer_labels(
     z_loss: ArrayLike = 0.0,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Array:
     """`-log softmax(logits)[label]`. A label outside the classes gives NaN.
@@ -51,6 +53,7 @@ def softmax_cross_entropy_with_integer_labels(
         z_loss: adds this times `logsumexp(logits)²`.
         weights: what each example's loss is multiplied by.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the unmasked weight.
+        axis_name: inside `jax.shard_map`, the axis of devices that a sum or mean also covers.
         implementation: `"xla"`, `"mosaic"`, or `None` for the fastest that can run.
 
     >>> import gpulosses
@@ -66,7 +69,16 @@ def softmax_cross_entropy_with_integer_labels(
         axis, logits = -1, to_last(logits, axis)
     extras = unless_zero(label_smoothing), unless_zero(z_loss)
     return _cross_entropy(
-        logits, labels, axis, where, ignore_index, *extras, weights, reduction, implementation
+        logits,
+        labels,
+        axis,
+        where,
+        ignore_index,
+        *extras,
+        weights,
+        reduction,
+        axis_name,
+        implementation,
     )
 
 
@@ -93,17 +105,17 @@ def _cross_entropy(
     z_loss: ArrayLike | None,
     weights: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
     implementation: Implementation,
 ) -> Array:
     given, [x] = as_real_array("logits", logits), as_floats(logits=logits)
     rows, labels, bad = labelled_rows(
-        "logits", x, labels, axis, where, weights, reduction, ignore_index
+        "logits", x, labels, axis, where, weights, reduction, axis_name, ignore_index
     )
-    ones = jnp.ones_like(bad, x.dtype)
-    options = fit_options(ones, label_smoothing, z_loss)
+    options = fit_options(rows.ones, label_smoothing, z_loss)
     for option, allowed in (label_smoothing, FRACTION), (z_loss, NON_NEGATIVE):
         if option is not None:
-            bad |= ~jnp.all(allowed.contains(jnp.asarray(option)))
+            bad |= allowed.excludes(jnp.asarray(option), axis_name)
 
     mask = entry_mask(where, x, axis)
     if mask is not None and any(mask.shape[a] > 1 for a in axes_of(axis, x.shape)):
@@ -125,7 +137,7 @@ def _cross_entropy(
             lambda scales: scaled_losses(one_pass, logits, labels, poison(scales, bad), options)
         )
     two_passes = Evaluator(implementation, x.dtype, in_one_pass=False)
-    return rows.reduce(scaled_losses(two_passes, logits, labels, poison(ones, bad), options))
+    return rows.reduce(scaled_losses(two_passes, logits, labels, poison(rows.ones, bad), options))
 
 
 def scaled_losses(

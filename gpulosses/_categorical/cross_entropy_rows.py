@@ -6,17 +6,18 @@ Both the loss on logits and the loss on features are built on `Evaluator`.
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from gpulosses._core import devices
 from gpulosses._core.derivatives import custom_jvp, disguise, jvp_of_moving, vary_with
 from gpulosses._core.dispatch import Implementation, Twins
 from gpulosses._core.numerics import times
-from gpulosses._core.row_statistics import PerRow, Slopes, Statistics, gap, odds
+from gpulosses._core.row_statistics import Partial, PerRow, Slopes, Statistics, gap, odds
 from gpulosses._core.softmax import Logits, at_label, one_hot, softmax
 
 SKIPPED = -1
@@ -71,6 +72,17 @@ def _combine(
     return losses
 
 
+def _summarise(logits: Logits, labels: Array, dtype: Any) -> Partial:
+    largest = jnp.max(logits, axis=-1, keepdims=True).astype(dtype)
+    rivals = jnp.where(one_hot(labels, logits.shape[-1]), 0, odds(disguise(logits), largest))
+    mean_gap = jnp.sum(gap(logits.astype(dtype), largest) / logits.shape[-1], axis=-1)
+    return Partial(largest[..., 0], jnp.sum(rivals, axis=-1), mean_gap, jnp.ones_like(mean_gap))
+
+
+def _picked(logits: Logits, labels: Array) -> PerRow:
+    return jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
     """Takes logits, labels that are classes or `SKIPPED`, each row's scale, and `Options`.
@@ -79,11 +91,14 @@ class Evaluator:
         gradient_dtype: what to round the gradient to.
         in_one_pass: has the kernel write the gradient. Otherwise XLA forms it from the kernel's
             statistics, which reads the logits again but fuses with whatever uses it.
+        class_axis_name: the devices among which the classes are shared out. Each gets its own
+            part of the gradient, and the first gets the other results, so sum those over devices.
     """
 
     implementation: Implementation
     gradient_dtype: Any
     in_one_pass: bool
+    class_axis_name: devices.AxisName = None
 
     def __call__(
         self, logits: Logits, labels: Array, scales: PerRow, options: Options
@@ -94,7 +109,8 @@ class Evaluator:
             return lambda *leaves: jax.tree.leaves(method(*structure.unflatten(leaves)))
 
         twins = self._twins(logits, scales.dtype, flat(self._in_kernel), flat(self._in_xla))
-        function = custom_jvp(lambda *leaves: list(twins(*leaves)))
+        evaluate = twins if self.class_axis_name is None else flat(self._on_devices)
+        function = custom_jvp(lambda *leaves: list(evaluate(*leaves)))
 
         def jvp(primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
             return function(*primals), jvp_of_moving(flat(self._plainly), primals, tangents)
@@ -124,47 +140,76 @@ class Evaluator:
             hidden = jnp.where(kept[..., None], logits, 0)
             return jnp.where(kept, plain_losses(hidden, jnp.maximum(labels, 0), options), 0)
 
-        values, pullback = jax.vjp(losses, logits.astype(scales.dtype), options)
-        gradient = pullback(scales)[0].astype(self.gradient_dtype)
-        return Evaluation(values, pullback(jnp.ones_like(values))[1], gradient)
+        rows = devices.concatenated(logits.astype(scales.dtype), self.class_axis_name, axis=-1)
+        values, pullback = jax.vjp(losses, rows, options)
+        gradient = devices.own_part(pullback(scales)[0], self.class_axis_name, axis=-1)
+        option_slopes = pullback(jnp.ones_like(values))[1]
+        return self._share(Evaluation(values, option_slopes, gradient.astype(self.gradient_dtype)))
+
+    def _share(self, results: Evaluation) -> Evaluation:
+        is_first = devices.index(self.class_axis_name) == 0
+        losses, option_slopes = jax.tree.map(lambda x: jnp.where(is_first, x, 0), results[:2])
+        return Evaluation(losses, option_slopes, results.gradient)
+
+    def _on_devices(
+        self, logits: Logits, labels: Array, scales: PerRow, options: Options
+    ) -> Evaluation:
+        """The devices swap four numbers a row. XLA then forms each one's part of the gradient."""
+        size, axis_name = logits.shape[-1], self.class_axis_name
+        own = labels - size * jnp.asarray(devices.index(axis_name), labels.dtype)
+        is_own = (own >= 0) & (own < size)
+        own = jnp.where(labels == SKIPPED, SKIPPED, jnp.where(is_own, own, size))
+
+        def in_kernel(logits: Logits, labels: Array) -> Sequence[Array]:
+            return self._kernel(logits, labels, None, options)[0][:3]
+
+        def in_xla(logits: Logits, labels: Array) -> Sequence[Array]:
+            return _summarise(logits, labels, scales.dtype)[:3]
+
+        summary = self._twins(logits, scales.dtype, in_kernel, in_xla)(logits, own)
+        picked = jnp.where(is_own, _picked(logits, own).astype(scales.dtype), 0)
+        board = devices.concatenated(jnp.stack([*summary, picked])[None], axis_name)
+        share = jnp.full_like(picked, 1 / len(board))
+        parts = [Partial(top, rivals, share * gaps, share) for top, rivals, gaps, _ in board]
+        statistics = Statistics.of(Partial.merge(parts, odds), jnp.sum(board[:, 3], axis=0))
+        return self._share(self._finish(statistics, None, logits, own, scales, options))
 
     def _in_xla(
         self, logits: Logits, labels: Array, scales: PerRow, options: Options
     ) -> Evaluation:
-        x, hot = logits.astype(scales.dtype), one_hot(labels, logits.shape[-1])
-        largest = jnp.max(logits, axis=-1, keepdims=True).astype(x.dtype)
-        largest = jnp.where(largest == -jnp.inf, jnp.nan, largest)
-        statistics = Statistics(
-            largest[..., 0],
-            gap(at_label(hot, x), largest[..., 0]),
-            jnp.sum(jnp.where(hot, 0, odds(disguise(logits), largest)), axis=-1),
-            jnp.sum(gap(x, largest) / x.shape[-1], axis=-1),
-        )
+        picked = at_label(one_hot(labels, logits.shape[-1]), logits.astype(scales.dtype))
+        statistics = Statistics.of(_summarise(logits, labels, scales.dtype), picked)
         return self._finish(statistics, None, logits, labels, scales, options)
 
     def _in_kernel(
         self, logits: Logits, labels: Array, scales: PerRow, options: Options
     ) -> Evaluation:
-        per_row, structure = jax.tree.flatten((scales, options))
+        row, gradient = self._kernel(logits, labels, scales if self.in_one_pass else None, options)
+        statistics = Statistics.of(row, _picked(logits, labels).astype(scales.dtype))
+        return self._finish(statistics, gradient, logits, labels, scales, options)
+
+    def _kernel(
+        self, logits: Logits, labels: Array, scales: PerRow | None, options: Options
+    ) -> tuple[Partial, Array | None]:
+        """Given `scales`, it writes the gradient too."""
+        per_row, structure = jax.tree.flatten(() if scales is None else (scales, options))
 
         def slopes(statistics: Statistics, *scalars: Array) -> Slopes:
             scale, (smoothing, z_loss) = structure.unflatten(scalars)
             return statistics.slopes(scale, smoothing, z_loss, logits.shape[-1])
 
         kernel = importlib.import_module("gpulosses._kernels.cross_entropy").CrossEntropy(
-            slopes if self.in_one_pass else None,
-            self.gradient_dtype if self.in_one_pass else logits.dtype,
+            None if scales is None else slopes,
+            logits.dtype if scales is None else self.gradient_dtype,
             needs_mean_gap=options.smoothing is not None,
         )
         partials, gradient = kernel(
             logits.reshape(-1, logits.shape[-1]),
             labels.ravel().astype(jnp.int32),
-            *(x.ravel() for x in per_row if self.in_one_pass),
+            *(x.ravel() for x in per_row),
         )
         partials = jax.tree.map(lambda x: x.reshape(labels.shape), partials)
-        picked = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
-        statistics = Statistics.merge(partials, picked.astype(scales.dtype), odds)
-        return self._finish(statistics, gradient, logits, labels, scales, options)
+        return Partial.merge(partials, odds), gradient
 
     def _finish(
         self,
@@ -183,7 +228,8 @@ class Evaluator:
         per_row = losses, pullback(jnp.ones_like(losses))[0]
 
         if gradient is None:
-            slopes = statistics.slopes(scales, *options, logits.shape[-1])
+            num_classes = logits.shape[-1] * devices.count(self.class_axis_name)
+            slopes = statistics.slopes(scales, *options, num_classes)
             factor, offset, label_slope = (x[..., None] for x in slopes)
             gradient = factor * odds(logits, largest[..., None]) - offset
             gradient = jnp.where(one_hot(labels, logits.shape[-1]), label_slope, gradient)

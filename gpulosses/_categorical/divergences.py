@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.axes import Axis, Rows, as_vectors
 from gpulosses._core.derivatives import with_slopes
+from gpulosses._core.devices import AxisName
 from gpulosses._core.entry import compiled
 from gpulosses._core.examples import Reduction
 from gpulosses._core.numerics import as_probability, poison, polynomial, times
@@ -24,13 +25,14 @@ def kl_divergence(
     *,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`Σ targets (log targets - log_predictions)` over `axis`. A target of 0 adds 0.
 
     `where` broadcasts to the inputs, and masks their entries.
     """
     log_q, p = as_vectors(axis, log_predictions=log_predictions, targets=targets)
-    rows = Rows(p, axis, where, weights, reduction)
+    rows = Rows(p, axis, where, weights, reduction, axis_name)
     return rows.reduce(jnp.sum(_kl(rows.take(log_q), as_probability(rows.take(p))), axis=-1))
 
 
@@ -43,10 +45,11 @@ def kl_divergence_with_log_targets(
     *,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`kl_divergence` with the targets given as logarithms, which may be -inf."""
     log_q, log_p = as_vectors(axis, log_predictions=log_predictions, log_targets=log_targets)
-    rows = Rows(log_p, axis, where, weights, reduction)
+    rows = Rows(log_p, axis, where, weights, reduction, axis_name)
     return rows.reduce(jnp.sum(_kl_of_logs(rows.take(log_q), rows.take(log_p)), axis=-1))
 
 
@@ -59,10 +62,11 @@ def generalized_kl_divergence(
     *,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`kl_divergence` plus `Σ (exp(log_predictions) - targets)`, for targets of 0 or more."""
     log_q, p = as_vectors(axis, log_predictions=log_predictions, targets=targets)
-    rows = Rows(p, axis, where, weights, reduction)
+    rows = Rows(p, axis, where, weights, reduction, axis_name)
     log_q, p = rows.take(log_q), rows.take(p)
     return rows.reduce(jnp.sum(rows.fill(_generalized_kl(log_q, poison(p, p < 0))), axis=-1))
 
@@ -75,12 +79,19 @@ def convex_kl_divergence(
     *,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """The name for `generalized_kl_divergence` that optax has deprecated."""
     message = "optax has deprecated convex_kl_divergence: use generalized_kl_divergence."
     warnings.warn(message, DeprecationWarning, stacklevel=2)
     return generalized_kl_divergence(
-        log_predictions, targets, axis, where, weights=weights, reduction=reduction
+        log_predictions,
+        targets,
+        axis,
+        where,
+        weights=weights,
+        reduction=reduction,
+        axis_name=axis_name,
     )
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.axes import Rows, labelled_rows
 from gpulosses._core.derivatives import custom_jvp
+from gpulosses._core.devices import AxisName
 from gpulosses._core.entry import compiled
 from gpulosses._core.examples import Reduction
 from gpulosses._core.inputs import as_floats
@@ -23,12 +24,13 @@ def multiclass_hinge_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`max(0, 1 + best other score - label's score)`, with the classes on the last axis.
 
     `where` is that of `softmax_cross_entropy_with_integer_labels`.
     """
-    rows, x, hot = _rows(scores, labels, where, weights, reduction)
+    rows, x, hot = _rows(scores, labels, where, weights, reduction, axis_name)
     return rows.reduce(positive_part(1 + _best_rival_lead(x, hot)))
 
 
@@ -40,9 +42,10 @@ def multiclass_perceptron_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`multiclass_hinge_loss` with a margin of 0."""
-    rows, x, hot = _rows(scores, labels, where, weights, reduction)
+    rows, x, hot = _rows(scores, labels, where, weights, reduction, axis_name)
     return rows.reduce(positive_part(_best_rival_lead(x, hot)))
 
 
@@ -54,12 +57,13 @@ def multiclass_sparsemax_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """The loss whose gradient is `sparsemax(scores) - one_hot(labels)`, over the last axis.
 
     `where` is that of `softmax_cross_entropy_with_integer_labels`.
     """
-    rows, x, hot = _rows(scores, labels, where, weights, reduction)
+    rows, x, hot = _rows(scores, labels, where, weights, reduction, axis_name)
     return rows.reduce(_sparsemax_loss(x, hot))
 
 
@@ -69,10 +73,11 @@ def _rows(
     where: ArrayLike | None,
     weights: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
 ) -> tuple[Rows, Array, Array]:
     """The examples, their scores, which are NaN beside a bad label, and their one-hot labels."""
     [x] = as_floats(scores=scores)
-    rows, labels, bad = labelled_rows("scores", x, labels, -1, where, weights, reduction)
+    rows, labels, bad = labelled_rows("scores", x, labels, -1, where, weights, reduction, axis_name)
     return rows, poison(rows.take(x, -jnp.inf), bad[..., None]), one_hot(labels, x.shape[-1])
 
 

@@ -1,17 +1,18 @@
-"""A projection and its softmax cross-entropy together, a block of examples at a time."""
+"""A projection and its softmax cross-entropy together: the arguments, and their sharding."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike
 
-from gpulosses._categorical.cross_entropy import fit_options, scaled_losses, unless_zero
-from gpulosses._categorical.cross_entropy_rows import SKIPPED, Evaluator, Options
+from gpulosses._categorical.cross_entropy import fit_options, unless_zero
+from gpulosses._categorical.cross_entropy_rows import SKIPPED
+from gpulosses._categorical.linear_blocks import Batch, Sweep
+from gpulosses._core import devices
 from gpulosses._core.axes import labelled_rows
-from gpulosses._core.derivatives import vary_with
+from gpulosses._core.devices import AxisName, sum_across
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.entry import FRACTION, NON_NEGATIVE, compiled
 from gpulosses._core.examples import Reduction
@@ -22,11 +23,11 @@ from gpulosses._core.inputs import (
     fit,
     matmul_precision,
 )
-from gpulosses._core.numerics import poison, times
+from gpulosses._core.meshes import explicit_mesh, on_each_shard, spec_of
+from gpulosses._core.numerics import poison
 
 # Each block also rewrites the kernel's whole gradient, which only tall blocks outweigh.
 _LOGITS_PER_BLOCK, _FEWEST_PER_BLOCK = 2**27, 1024
-_FLOAT16_LIFT = 256
 
 
 def linear_softmax_cross_entropy(
@@ -41,6 +42,8 @@ def linear_softmax_cross_entropy(
     z_loss: ArrayLike = 0.0,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
+    class_axis_name: AxisName = None,
     block_size: int | None = None,
     implementation: Implementation = None,
 ) -> Array:
@@ -55,8 +58,10 @@ def linear_softmax_cross_entropy(
         labels: class indices, of shape `(...)`.
         bias: of shape `(V,)`. An entry of -inf rules its class out, unless labels are smoothed.
         where: which examples count.
-        ignore_index: as for the loss on logits, as are `label_smoothing`, `z_loss`, `weights` and
-            `reduction`.
+        ignore_index: as for the loss on logits, as are `label_smoothing`, `z_loss`, `weights`,
+            `reduction` and `axis_name`.
+        class_axis_name: inside `jax.shard_map`, the axis of devices among which the columns of
+            `kernel` and `bias` are shared out. Labels still index the whole vocabulary.
         block_size: the most examples in a block. By default, 1,024, H / 2 or 2^27 / V, whichever
             is largest.
         implementation: `"xla"`, which allows forward mode, `"mosaic"`, or `None` for the fastest.
@@ -67,11 +72,11 @@ def linear_softmax_cross_entropy(
     0.693147
     """
     extras = ignore_index, unless_zero(label_smoothing), unless_zero(z_loss), weights
-    static = reduction, block_size, implementation
+    static = reduction, axis_name, class_axis_name, block_size, implementation
     return _linear(features, kernel, labels, bias, where, *extras, *static)
 
 
-@compiled("block_size", label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
+@compiled("class_axis_name", "block_size", label_smoothing=FRACTION, z_loss=NON_NEGATIVE)
 def _linear(
     features: ArrayLike,
     kernel: ArrayLike,
@@ -83,31 +88,40 @@ def _linear(
     z_loss: ArrayLike | None,
     weights: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
+    class_axis_name: AxisName,
     block_size: int | None,
     implementation: Implementation,
 ) -> Array:
     features, kernel, bias, dtype = _operands(features, kernel, bias)
     shape, num_classes = features.shape[:-1], kernel.shape[1]
     where = None if where is None else fit("where", where, shape, bool)
-    template = jnp.zeros((*shape, num_classes), dtype)
+    # The logits are never made. This has their type.
+    logits_shape = (*shape, num_classes * devices.count(class_axis_name))
+    template = jnp.broadcast_to(features.sum(-1, dtype, keepdims=True), logits_shape)
     rows, labels, bad = labelled_rows(
-        "features @ kernel", template, labels, -1, where, weights, reduction, ignore_index
+        "features @ kernel",
+        template,
+        labels,
+        -1,
+        where,
+        weights,
+        reduction,
+        axis_name,
+        ignore_index,
     )
     labels = rows.hide(labels, SKIPPED)
     if block_size is None:
         block_size = max(_FEWEST_PER_BLOCK, len(kernel) // 2, _LOGITS_PER_BLOCK // num_classes)
-    sweep = _Sweep(implementation, matmul_precision(), is_summed=reduction != "none")
+    block_size, is_summed = as_count("block_size", block_size), reduction != "none"
+    sweep = Sweep(implementation, matmul_precision(), is_summed, block_size, class_axis_name)
 
     def scaled(scales: Array) -> Array:
-        options = fit_options(scales, label_smoothing, z_loss)
-        batch = _Batch(rows.hide(features), labels, poison(scales, bad), options)
-        arguments = kernel, bias, _in_blocks(batch, as_count("block_size", block_size))
-        arguments = jax.tree.map(lambda x: vary_with(x, *jax.tree.leaves(arguments)), arguments)
-        return (_by_autodiff if implementation == "xla" else _loss)(sweep, *arguments)
+        options = fit_options(rows.ones, label_smoothing, z_loss)
+        batch = Batch(rows.hide(features), labels, poison(scales, bad), options)
+        return _on_explicit_shards(sweep, kernel, bias, batch)
 
-    if sweep.is_summed:
-        return rows.reduce_with(scaled)
-    return rows.reduce(scaled(jnp.ones(shape, dtype)).ravel()[: labels.size].reshape(shape))
+    return rows.reduce_with(scaled) if is_summed else rows.reduce(scaled(rows.ones))
 
 
 def _operands(
@@ -133,113 +147,22 @@ def _operands(
     )
 
 
-class _Batch(NamedTuple):
-    features: Float[Array, "*examples H"]
-    labels: Int[Array, "*examples"]
-    scales: Float[Array, "*examples"]
-    options: Options
+def _on_explicit_shards(sweep: Sweep, kernel: Array, bias: Array | None, batch: Batch) -> Array:
+    """The types say where the examples and the classes are, so each device can take its own."""
+    mesh = explicit_mesh(kernel, bias, batch)
+    if mesh is None:
+        return sweep(kernel, bias, batch)
+    examples = spec_of(batch.features)[:-1]
+    example_axes = tuple(jax.tree.leaves(examples))
+    # A weight that is sharded along the batch's axes is gathered, as in any layer.
+    class_axes = tuple(a for a in jax.tree.leaves(spec_of(kernel)[1]) if a not in example_axes)
+    if class_axes and sweep.class_axis_name is not None:
+        raise ValueError("With `class_axis_name`, the kernel cannot be sharded further by class.")
+    sweep = dataclasses.replace(sweep, class_axis_name=class_axes or sweep.class_axis_name)
 
+    def on_device(*arguments: Any) -> Array:
+        return sum_across(sweep(*arguments), example_axes if sweep.is_summed else None)
 
-def _in_blocks(batch: _Batch, most: int) -> _Batch:
-    """Reshapes to `(blocks, examples)`, with skipped examples to fill the last block."""
-    count, rank = batch.labels.size, batch.labels.ndim
-    num_blocks = -(-count // most)
-    # Tensor cores work in multiples of 8.
-    size = count if num_blocks == 1 else min(most, 8 * -(-count // (8 * num_blocks)))
-
-    def split(x: Array) -> Array:
-        flat, fill = x.reshape(count, *x.shape[rank:]), SKIPPED if x is batch.labels else 0
-        padding = [(0, num_blocks * size - count)] + [(0, 0)] * (flat.ndim - 1)
-        return jnp.pad(flat, padding, constant_values=fill).reshape(
-            num_blocks, size, *flat.shape[1:]
-        )
-
-    return jax.tree.map(split, batch)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sweep:
-    implementation: Implementation
-    precision: str
-    is_summed: bool
-
-    def multiply(self, left: Array, right: Array) -> Array:
-        dtype = compute_dtype(left, right)
-        return jnp.matmul(left, right, precision=self.precision, preferred_element_type=dtype)
-
-    def logits(self, kernel: Array, bias: Array | None, block: _Batch) -> Array:
-        product = self.multiply(block.features.astype(kernel.dtype), kernel)
-        return product if bias is None else product + bias[None]
-
-    def losses(self, kernel: Array, bias: Array | None, blocks: _Batch) -> Array:
-        def of_block(block: _Batch) -> Array:
-            evaluator = Evaluator(self.implementation, block.scales.dtype, in_one_pass=False)
-            return scaled_losses(evaluator, self.logits(kernel, bias, block), *block[1:])
-
-        losses = lax.map(jax.checkpoint(of_block, prevent_cse=False), blocks)
-        return jnp.sum(losses) if self.is_summed else losses
-
-    def gradients(self, kernel: Array, bias: Array | None, blocks: _Batch) -> tuple[Array, Any]:
-        """The sum of the scaled losses, and its gradient, which is not yet rounded to float16."""
-        dtype, is_float16 = blocks.scales.dtype, kernel.dtype == jnp.float16
-        evaluator = Evaluator(self.implementation, kernel.dtype, in_one_pass=True)
-        # In float16 the scales would make the logits' gradient underflow. So that is lifted
-        # instead, and the scales are applied in float32, relative to the largest.
-        sizes = lax.stop_gradient(jnp.abs(blocks.scales))
-        unit = jnp.max(sizes, initial=0, where=jnp.isfinite(sizes))
-        unit = jnp.where(unit > 0, unit, 1)
-
-        def step(sums: Any, block: _Batch) -> Any:
-            features, labels, scales, options = block
-            lifts = jnp.full_like(scales, _FLOAT16_LIFT) if is_float16 else scales
-            logits = self.logits(kernel, bias, block)
-            losses, option_slopes, d_logits = evaluator(logits, labels, lifts, options)
-            d_features, d_offsets = self.multiply(d_logits, kernel.T), d_logits.astype(dtype)
-            if is_float16:
-                d_features *= scales[:, None] / _FLOAT16_LIFT
-                shares = scales[:, None] / unit
-                features = (features.astype(dtype) * shares).astype(kernel.dtype)
-                d_offsets *= shares
-            else:
-                d_features = d_features.astype(kernel.dtype)
-            d_bias = None if bias is None else jnp.sum(d_offsets, axis=0)
-            sums = jax.tree.map(jnp.add, sums, (self.multiply(features.T, d_logits), d_bias))
-            return sums, (d_features, losses, jax.tree.map(lambda x: scales * x, option_slopes))
-
-        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, dtype), (kernel, bias))
-        sums, (d_features, losses, d_options) = lax.scan(step, zeros, blocks)
-        if is_float16:
-            sums = jax.tree.map(lambda x: x * (unit / _FLOAT16_LIFT), sums)
-        return jnp.sum(times(blocks.scales, losses)), (*sums, (d_features, losses, d_options))
-
-
-def _by_autodiff(sweep: _Sweep, kernel: Array, bias: Array | None, blocks: _Batch) -> Array:
-    """Allows forward mode. The kernel is widened first, so that its gradient is summed wide."""
-    return sweep.losses(kernel.astype(blocks.scales.dtype), bias, blocks)
-
-
-def _forward(sweep: _Sweep, *arguments: Any) -> tuple[Array, Any]:
-    """A sum's gradient is known up to a factor, so it is found while each block is at hand."""
-    if not sweep.is_summed:
-        return sweep.losses(*arguments), (arguments, None)
-    value, gradient = sweep.gradients(*arguments)
-    return value, (arguments, gradient)
-
-
-def _backward(sweep: _Sweep, saved: Any, cotangent: Array) -> Any:
-    (kernel, bias, blocks), gradient = saved
-    if gradient is None:
-        _, gradient = sweep.gradients(
-            kernel, bias, blocks._replace(scales=blocks.scales * cotangent)
-        )
-    else:
-        factor = jnp.where(jnp.any(blocks.labels != SKIPPED), cotangent, 0)
-        gradient = jax.tree.map(lambda x: x.astype(factor.dtype) * factor, gradient)
-    d_kernel, d_bias, (d_features, d_scales, d_options) = gradient
-    d_scales = d_scales if sweep.is_summed else d_scales * cotangent
-    d_blocks = _Batch(d_features.astype(kernel.dtype), None, d_scales, d_options)  # pyright: ignore
-    return d_kernel.astype(kernel.dtype), d_bias, d_blocks
-
-
-_loss = jax.custom_vjp(_Sweep.losses, nondiff_argnums=(0,))
-_loss.defvjp(_forward, _backward)
+    specs = jax.P(None, class_axes), jax.P(class_axes), jax.P(*examples)
+    result_spec = jax.P() if sweep.is_summed else jax.P(*examples)
+    return on_each_shard(on_device, mesh, specs, result_spec)(kernel, bias, batch)

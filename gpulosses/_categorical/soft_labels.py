@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.axes import Axis, Rows, as_vectors, axes_of, entry_mask
 from gpulosses._core.derivatives import with_slopes
+from gpulosses._core.devices import AxisName
 from gpulosses._core.entry import FRACTION, NEGATIVE, POSITIVE, compiled
 from gpulosses._core.examples import Reduction
 from gpulosses._core.inputs import as_floats, fit, floor_for, like
@@ -24,6 +25,7 @@ def softmax_cross_entropy(
     *,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`-Σ labels · log softmax(logits)` over `axis`. A label of 0 on a logit of -inf adds 0.
 
@@ -34,7 +36,7 @@ def softmax_cross_entropy(
     >>> print(f"{gpulosses.softmax_cross_entropy([0.0, 1.0, -float('inf')], [0, 1, 0]):.6f}")
     0.313262
     """
-    rows, law, y = _softmax_and_labels(logits, labels, axis, where, weights, reduction)
+    rows, law, y = _softmax_and_labels(logits, labels, axis, where, weights, reduction, axis_name)
     return rows.reduce(_cross_entropy(rows, law, y))
 
 
@@ -45,9 +47,12 @@ def safe_softmax_cross_entropy(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`softmax_cross_entropy` over the last axis, which is always safe."""
-    return softmax_cross_entropy(logits, labels, -1, where, weights=weights, reduction=reduction)
+    return softmax_cross_entropy(
+        logits, labels, -1, where, weights=weights, reduction=reduction, axis_name=axis_name
+    )
 
 
 @compiled()
@@ -60,9 +65,10 @@ def poly_loss_cross_entropy(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`softmax_cross_entropy` plus `epsilon Σ labels (1 - softmax(logits))`."""
-    rows, law, y = _softmax_and_labels(logits, labels, axis, where, weights, reduction)
+    rows, law, y = _softmax_and_labels(logits, labels, axis, where, weights, reduction, axis_name)
     miss = jnp.sum(y * law.one_minus_p, axis=-1)
     return rows.reduce(_cross_entropy(rows, law, y) + like(miss, "epsilon", epsilon) * miss)
 
@@ -78,6 +84,7 @@ def cross_entropy(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`-Σ y max(log p, log_floor)` over `axis`, with gradient `-y / max(p, gradient_floor)`.
 
@@ -85,7 +92,7 @@ def cross_entropy(
     The probabilities are not normalised again.
     """
     p, y = as_vectors(axis, probabilities=probabilities, labels=labels)
-    rows = Rows(p, axis, entry_mask(where, p, axis), weights, reduction)
+    rows = Rows(p, axis, entry_mask(where, p, axis), weights, reduction, axis_name)
     p, y = (as_probability(rows.take(x)) for x in (p, y))
     gradient_floor = like(p, "gradient_floor", floor_for(probabilities, gradient_floor))
     log_p = _clamped_log(p, like(p, "log_floor", log_floor), gradient_floor)
@@ -100,17 +107,22 @@ def ranking_softmax_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduce_fn: Callable[..., Any] | None = jnp.mean,
+    axis_name: AxisName = None,
 ) -> Array:
     """`-Σ weights · labels · log softmax(logits)` over the items on the last axis.
 
     As in optax, `where` and `weights` apply to items, and labels are relevances of any size.
-    `reduce_fn(losses, where=...)` reduces over the lists that have an item left.
+    `reduce_fn(losses, where=...)` reduces over the lists that have an item left. With
+    `axis_name`, it must be `jnp.mean` or `jnp.sum`.
     """
+    reduction = "mean" if reduce_fn is jnp.mean else "sum" if reduce_fn is jnp.sum else "none"
+    if reduction == "none" and axis_name is not None:
+        raise ValueError(f"With `axis_name`, `reduce_fn` must be jnp.mean or jnp.sum: {reduce_fn}.")
     x, y = as_vectors(-1, logits=logits, labels=labels)
-    rows = Rows(x, -1, where, None, "mean" if reduce_fn is jnp.mean else "none")
+    rows = Rows(x, -1, where, None, reduction, axis_name)
     y = rows.take(y) if weights is None else rows.take(y) * rows.take(like(y, "weights", weights))
     losses = rows.reduce(_cross_entropy(rows, softmax(rows.take(x, -jnp.inf)), y))
-    if reduce_fn is None or reduce_fn is jnp.mean:
+    if reduce_fn is None or reduction != "none":
         return losses
     return reduce_fn(losses, where=None if rows.entries is None else rows.entries.any(-1))
 
@@ -137,9 +149,10 @@ def _softmax_and_labels(
     where: ArrayLike | None,
     weights: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
 ) -> tuple[Rows, Softmax, Array]:
     x, y = as_vectors(axis, logits=logits, labels=labels)
-    rows = Rows(x, axis, entry_mask(where, x, axis), weights, reduction)
+    rows = Rows(x, axis, entry_mask(where, x, axis), weights, reduction, axis_name)
     return rows, softmax(rows.take(x, -jnp.inf)), rows.take(y)
 
 

@@ -5,8 +5,9 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from gpulosses._core.devices import AxisName
 from gpulosses._core.examples import Examples, Reduction
-from gpulosses._core.inputs import as_floats, as_integers, fit
+from gpulosses._core.inputs import as_floats, as_integers, fit, like
 
 Axis = int | tuple[int, ...] | None
 
@@ -53,6 +54,7 @@ class Rows(Examples):
         where: broadcasts to the template.
         weights: one for each row.
         reduction: over the rows.
+        axis_name: the devices that have more rows.
         keep: a further mask, of whole rows.
     """
 
@@ -63,6 +65,7 @@ class Rows(Examples):
         where: ArrayLike | None,
         weights: ArrayLike | None,
         reduction: Reduction,
+        axis_name: AxisName,
         keep: Array | None = None,
     ) -> None:
         self._axis = axis
@@ -73,9 +76,7 @@ class Rows(Examples):
             given = jnp.array(where, bool, ndmin=template.ndim)
             occupied = jnp.broadcast_to(to_last(given, axis).any(-1), self.entries.shape[:-1])
             keep = occupied if keep is None else keep & occupied
-        super().__init__(
-            to_last(template, axis).shape[:-1], template.dtype, keep, weights, reduction
-        )
+        super().__init__(to_last(template, axis).sum(-1), keep, weights, reduction, axis_name)
 
     def take(self, x: Array, fill: float = 0) -> Array:
         """An input as rows, with `fill` for its masked entries and 0 throughout masked rows."""
@@ -103,16 +104,17 @@ def labelled_rows(
     where: ArrayLike | None,
     weights: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
     ignore_index: ArrayLike | None = None,
 ) -> tuple[Rows, Array, Array]:
     """The examples, their labels, and which are outside the classes. Those become 0."""
     labels = as_integers("labels", labels)
-    *shape, num_classes = to_last(scores, axis).shape
-    labels = fit("labels", labels, tuple(shape), labels.dtype)
+    by_row = to_last(scores, axis)
+    labels = like(by_row.sum(-1).astype(labels.dtype), "labels", labels)
     keep = None if ignore_index is None else labels != as_integers("ignore_index", ignore_index)
-    rows = Rows(scores, axis, entry_mask(where, scores, axis), weights, reduction, keep)
-    if num_classes == 0:
+    rows = Rows(scores, axis, entry_mask(where, scores, axis), weights, reduction, axis_name, keep)
+    if by_row.shape[-1] == 0:
         raise ValueError(f"`{name}` has shape {scores.shape}: it is empty, with no class to pick.")
     labels = rows.hide(labels)
-    outside = (labels < 0) | (labels >= num_classes)
+    outside = (labels < 0) | (labels >= by_row.shape[-1])
     return rows, jnp.where(outside, 0, labels), outside

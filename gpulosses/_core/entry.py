@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool
 
+from gpulosses._core.devices import AxisName, any_across
 from gpulosses._core.dispatch import IMPLEMENTATIONS
 from gpulosses._core.inputs import as_real_array, check_option, without_long_double
 from gpulosses._core.numerics import poison
@@ -27,17 +29,21 @@ class Range(NamedTuple):
     contains: Callable[[Any], Any]
     poisons_gradient: bool = True
 
+    def excludes(self, option: Array, axis_name: AxisName) -> Bool[Array, ""]:
+        """Any entry, on any device. A scalar is taken to be the same on all."""
+        return any_across(~self.contains(option), axis_name if option.ndim else None)
+
 
 POSITIVE = Range("positive", lambda x: x > 0)
 NEGATIVE = Range("negative", lambda x: x < 0)
 NON_NEGATIVE = Range("0 or more", lambda x: x >= 0)
 FRACTION = Range("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
 
-_STATIC = ("axis", "reduction", "implementation")
+_STATIC = ("axis", "reduction", "axis_name", "implementation")
 
 
 def compiled(*static: str, **ranges: Range) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Jits a loss. `axis`, `reduction`, `implementation` and the names in `static` are static.
+    """Jits a loss. The arguments named in `_STATIC` and in `static` are static.
 
     An option outside its range raises an error if it is on the host. If it is a JAX array, whose
     value could not be read without stalling the device, it makes the result NaN.
@@ -55,13 +61,13 @@ def compiled(*static: str, **ranges: Range) -> Callable[[Callable[P, R]], Callab
 
         @functools.wraps(function)
         def traced(*args: P.args, **kwargs: P.kwargs) -> R:
-            implementation = by_name(args, kwargs).get("implementation")
-            check_option("implementation", implementation, IMPLEMENTATIONS)
+            given = by_name(args, kwargs)
+            check_option("implementation", given.get("implementation"), IMPLEMENTATIONS)
             result = function(*args, **kwargs)
             for name, value in ranged(args, kwargs):
-                valid = jnp.all(ranges[name].contains(as_real_array(name, value)))
+                bad = ranges[name].excludes(as_real_array(name, value), given.get("axis_name"))
                 spoil = poison if ranges[name].poisons_gradient else _poison_value
-                result = jax.tree.map(functools.partial(spoil, bad=~valid), result)
+                result = jax.tree.map(functools.partial(spoil, bad=bad), result)
             return result
 
         jitted = jax.jit(traced, static_argnames=[n for n in names if n in (*_STATIC, *static)])

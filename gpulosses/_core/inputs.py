@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from gpulosses._core.meshes import broadcast_like, spec_of
+
 
 def as_real_array(name: str, value: ArrayLike) -> Array:
     array = jnp.asarray(without_long_double(value))
@@ -18,9 +20,10 @@ def as_real_array(name: str, value: ArrayLike) -> Array:
     return array
 
 
-def compute_dtype(*arrays: Array) -> np.dtype:
+def compute_dtype(*arrays: Array | None) -> np.dtype:
     """The widest float among the arrays, and at least float32. Python numbers have no say."""
-    floats = [x for x in arrays if jnp.issubdtype(x.dtype, jnp.floating) and not x.weak_type]
+    given = (x for x in arrays if x is not None)
+    floats = [x for x in given if jnp.issubdtype(x.dtype, jnp.floating) and not x.weak_type]
     if not floats:
         return jnp.result_type(float)
     return np.dtype(np.float64 if any(x.dtype == jnp.float64 for x in floats) else np.float32)
@@ -67,7 +70,8 @@ def as_floats(**named: ArrayLike) -> list[Array]:
             "with `squeeze` or `reshape`. To pair every entry with every other, give them one rank."
         )
     dtype = compute_dtype(*arrays.values())
-    return [jnp.broadcast_to(array.astype(dtype), shape) for array in arrays.values()]
+    largest = jnp.broadcast_to(max(arrays.values(), key=lambda x: (x.size, any(spec_of(x)))), shape)
+    return [broadcast_like(array.astype(dtype), largest) for array in arrays.values()]
 
 
 def check_same_shape(**named: ArrayLike | None) -> None:
@@ -79,6 +83,15 @@ def check_same_shape(**named: ArrayLike | None) -> None:
 
 def fit(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: Any) -> Array:
     """Broadcasts a mask, a weight or an option, which may never enlarge what it applies to."""
+    return jnp.broadcast_to(_fitting(name, value, shape).astype(dtype), shape)
+
+
+def like(array: Array, name: str, value: ArrayLike) -> Array:
+    """`fit`, to an array's shape, dtype and sharding."""
+    return broadcast_like(_fitting(name, value, array.shape).astype(array.dtype), array)
+
+
+def _fitting(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Array:
     array = as_real_array(name, value)
     sizes = zip(reversed(array.shape), reversed(shape), strict=False)
     if array.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
@@ -86,11 +99,7 @@ def fit(name: str, value: ArrayLike, shape: tuple[int, ...], dtype: Any) -> Arra
             f"`{name}` has shape {array.shape}, which does not broadcast to {shape}. Give it that "
             "shape, with 1 for any axis that it does not vary along."
         )
-    return jnp.broadcast_to(array.astype(dtype), shape)
-
-
-def like(array: Array, name: str, value: ArrayLike) -> Array:
-    return fit(name, value, array.shape, array.dtype)
+    return array
 
 
 def floor_for(probabilities: ArrayLike, gradient_floor: ArrayLike | None) -> ArrayLike:
@@ -109,12 +118,6 @@ def as_integers(name: str, value: ArrayLike) -> Array:
         return integers
     is_exact = (integers.astype(array.dtype) == array) & ((integers < 0) == (array < 0))
     return jnp.where(is_exact, integers, jnp.iinfo(integers.dtype).min)
-
-
-def gathered(x: Array) -> Array:
-    """Whole on every device of an explicit mesh, as a sort needs."""
-    mesh = jax.typeof(x).sharding.mesh
-    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x
 
 
 def without_long_double(value: Any) -> Any:

@@ -29,6 +29,15 @@ class Partial(NamedTuple):
     mean_gap: PerRow
     fraction: PerRow
 
+    @staticmethod
+    def merge(parts: Sequence["Partial"], odds: Callable[[Array, Array], Array]) -> "Partial":
+        """The parts of a row, as one whole row."""
+        largest = functools.reduce(jnp.maximum, (part.largest for part in parts))
+        rivals = [part.rivals * odds(part.largest, largest) for part in parts]
+        gaps = [part.mean_gap + part.fraction * gap(part.largest, largest) for part in parts]
+        totals = (functools.reduce(jnp.add, terms) for terms in (rivals, gaps))
+        return Partial(largest, *totals, fraction=jnp.ones_like(largest))
+
 
 class Statistics(NamedTuple):
     """The label is kept out of the sum, so that nothing cancels when it is nearly certain.
@@ -46,15 +55,9 @@ class Statistics(NamedTuple):
     mean_gap: PerRow
 
     @staticmethod
-    def merge(
-        parts: Sequence[Partial], label_logit: PerRow, odds: Callable[[Array, Array], Array]
-    ) -> "Statistics":
-        largest = functools.reduce(jnp.maximum, (part.largest for part in parts))
-        largest = jnp.where(largest == -jnp.inf, jnp.nan, largest)  # No class is possible.
-        rivals = [part.rivals * odds(part.largest, largest) for part in parts]
-        gaps = [part.mean_gap + part.fraction * gap(part.largest, largest) for part in parts]
-        totals = (functools.reduce(jnp.add, terms) for terms in (rivals, gaps))
-        return Statistics(largest, gap(label_logit, largest), *totals)
+    def of(row: Partial, label_logit: PerRow) -> "Statistics":
+        largest = jnp.where(row.largest == -jnp.inf, jnp.nan, row.largest)  # No class is possible.
+        return Statistics(largest, gap(label_logit, largest), row.rivals, row.mean_gap)
 
     def slopes(
         self, scale: PerRow, smoothing: PerRow | None, z_loss: PerRow | None, num_classes: int

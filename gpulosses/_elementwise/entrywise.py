@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.derivatives import custom_jvp, moving, partial_jvp, vary_with
+from gpulosses._core.devices import AxisName
 from gpulosses._core.dispatch import Implementation, Twins
 from gpulosses._core.examples import Examples, Reduction
 from gpulosses._core.inputs import as_floats, as_real_array, like
@@ -26,6 +27,7 @@ def entrywise(
     where: ArrayLike | None,
     weights: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
     implementation: Implementation,
     *,
     limitation: str | None = None,
@@ -38,28 +40,29 @@ def entrywise(
             All have one shape. `_kernels.formula` must be able to run it.
         inputs: the predictions and the labels.
         options: which may vary between entries, but not enlarge the inputs.
-        where: the user's, as are `weights`, `reduction` and `implementation`.
+        where: the user's, as are `weights`, `reduction`, `axis_name` and `implementation`.
         limitation: why the kernel cannot run this formula, if it cannot.
         xla_keeps_up: whether XLA runs this formula at the speed of memory.
     """
     given = {**inputs, **options, **present(where=where, weights=weights)}
     arrays = {name: as_real_array(name, value) for name, value in given.items()}
-    loss = _Loss(formula, tuple(arrays), tuple(options), reduction)
+    loss = _Loss(formula, tuple(arrays), tuple(options))
     x, *others = arrays.values()
-    _, broadcast, _ = loss.prepare(x, *others)
+    examples, broadcast, _ = loss.prepare(x, *others, reduction=reduction, axis_name=axis_name)
     twins = Twins(
         # Rows of a batch would not be aligned for the kernel's loads.
         kernel=jax.custom_batching.sequential_vmap(loss.in_kernel),
-        reference=jax.value_and_grad(loss),
+        reference=jax.value_and_grad(loss.scaled_sum),
         implementation=implementation,
         limitation=limitation or _limitation(arrays, broadcast, reduction),
         # Masking the caller's cotangent takes the kernel another pass.
         kernel_is_faster=x.size >= _FEWEST_FOR_KERNEL and where is None and not xla_keeps_up,
         stays_faster_under_vmap=False,
     )
-    if twins.may_use_kernel():
-        return _through_kernel(loss, twins)(vary_with(x, *others), *others)
-    return loss(x, *others)
+    if not twins.may_use_kernel():
+        return loss(x, *others, reduction=reduction, axis_name=axis_name)
+    scaled_sum = _through_kernel(loss, twins)
+    return examples.reduce_weighted(lambda scale: scaled_sum(vary_with(x, *others), *others, scale))
 
 
 def present(**optional: ArrayLike | None) -> dict[str, ArrayLike]:
@@ -73,27 +76,29 @@ class _Loss:
     formula: Callable[..., Array]
     names: tuple[str, ...]
     options: tuple[str, ...]
-    reduction: Reduction
 
-    def prepare(self, *arrays: Array) -> tuple[Examples, Array, Array]:
+    def prepare(
+        self, *arrays: Array, reduction: Reduction = "none", axis_name: AxisName = None
+    ) -> tuple[Examples, Array, Array]:
         named = dict(zip(self.names, arrays, strict=True))
         x, y = as_floats(**{name: named[name] for name in self.names[:2]})
         where, weights = named.get("where"), named.get("weights")
-        return Examples(x.shape, x.dtype, where, weights, self.reduction), x, y
+        return Examples(x, where, weights, reduction, axis_name), x, y
 
-    def __call__(self, *arrays: Array) -> Array:
-        examples, x, y = self.prepare(*arrays)
+    def __call__(self, *arrays: Array, **how_to_reduce: Any) -> Array:
+        examples, x, y = self.prepare(*arrays, **how_to_reduce)
         options = {name: like(x, name, arrays[self.names.index(name)]) for name in self.options}
         return examples.apply(functools.partial(self.formula, **options), x, y)
 
-    def in_kernel(self, *arrays: Array) -> tuple[Array, Array]:
-        total = self.prepare(*arrays)[0].total_weight() if self.reduction == "mean" else 1
-        of_entry = dataclasses.replace(self, reduction="none")
-        return importlib.import_module("gpulosses._kernels.entrywise").sum_and_gradient(
-            lambda *entry: of_entry(*entry[:-1]) * entry[-1],
-            *arrays,
-            jnp.asarray(1 / total, jnp.float32),
-        )
+    def scaled_sum(self, *arrays_and_scale: Array) -> Array:
+        return jnp.sum(self._scaled(*arrays_and_scale))
+
+    def in_kernel(self, *arrays_and_scale: Array) -> tuple[Array, Array]:
+        kernels = importlib.import_module("gpulosses._kernels.entrywise")
+        return kernels.sum_and_gradient(self._scaled, *arrays_and_scale)
+
+    def _scaled(self, *arrays_and_scale: Array) -> Array:
+        return self(*arrays_and_scale[:-1]) * arrays_and_scale[-1]
 
 
 def _limitation(arrays: dict[str, Array], broadcast: Array, reduction: Reduction) -> str | None:
@@ -111,18 +116,20 @@ def _limitation(arrays: dict[str, Array], broadcast: Array, reduction: Reduction
 
 
 def _through_kernel(loss: _Loss, twins: Twins) -> Callable[..., Array]:
+    """`loss.scaled_sum`, with its first gradient from `twins`."""
+
     @custom_jvp
     def function(*arrays: Array) -> Array:
         # With no gradient to write, the kernel would move more bytes than XLA does.
-        return twins(*arrays)[0] if twins.implementation == "mosaic" else loss(*arrays)
+        return twins(*arrays)[0] if twins.implementation == "mosaic" else loss.scaled_sum(*arrays)
 
     def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         moved = moving(tangents)
-        terms = [partial_jvp(loss, primals, i, t) for i, t in moved.items() if i > 0]
+        terms = [partial_jvp(loss.scaled_sum, primals, i, t) for i, t in moved.items() if i > 0]
         if 0 not in moved:
             return function(*primals), sum(terms[1:], terms[0])
         value, gradient = twins(*primals)
-        examples, x, _ = loss.prepare(*primals)
+        examples, x, _ = loss.prepare(*primals[:-1])
         d_x = examples.hide(like(x, "tangent", tangents[0]))
         return value, sum(terms, jnp.sum(gradient.astype(x.dtype).reshape(x.shape) * d_x))
 

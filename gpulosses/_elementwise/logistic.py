@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.derivatives import Formula, with_slopes
+from gpulosses._core.devices import AxisName
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.entry import FRACTION, NON_NEGATIVE, compiled
 from gpulosses._core.examples import Reduction
@@ -30,6 +31,7 @@ def sigmoid_binary_cross_entropy(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Array:
     """`-w y log sigmoid(x) - (1 - y) log sigmoid(-x)`, for labels y from 0 to 1.
@@ -49,7 +51,7 @@ def sigmoid_binary_cross_entropy(
         return _weighted_cross_entropy(x, y * positive_weight, 1 - y)
 
     inputs, options = {"logits": logits, "labels": labels}, present(positive_weight=positive_weight)
-    return entrywise(formula, inputs, options, where, weights, reduction, implementation)
+    return entrywise(formula, inputs, options, where, weights, reduction, axis_name, implementation)
 
 
 def sigmoid_focal_loss(
@@ -61,6 +63,7 @@ def sigmoid_focal_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Array:
     """`sigmoid_binary_cross_entropy` times `m ** gamma`, where m is the chance of a wrong guess.
@@ -70,7 +73,7 @@ def sigmoid_focal_loss(
     """
     power = int(gamma) if isinstance(gamma, int | float) and gamma in range(6) else None
     return _focal_loss(
-        logits, labels, alpha, gamma, power, where, weights, reduction, implementation
+        logits, labels, alpha, gamma, power, where, weights, reduction, axis_name, implementation
     )
 
 
@@ -84,6 +87,7 @@ def _focal_loss(
     where: ArrayLike | None,
     weights: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
     implementation: Implementation,
 ) -> Array:
     def formula(x: Array, y: Array, gamma: Array, alpha: Array | None = None) -> Array:
@@ -95,7 +99,15 @@ def _focal_loss(
     options = {"gamma": gamma, **present(alpha=alpha)}
     limit = None if power else "the kernel needs `gamma` to be a whole Python number from 1 to 5"
     return entrywise(
-        formula, inputs, options, where, weights, reduction, implementation, limitation=limit
+        formula,
+        inputs,
+        options,
+        where,
+        weights,
+        reduction,
+        axis_name,
+        implementation,
+        limitation=limit,
     )
 
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.derivatives import with_slopes
+from gpulosses._core.devices import AxisName
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.entry import NEGATIVE, POSITIVE, compiled
 from gpulosses._core.examples import Reduction
@@ -22,6 +23,7 @@ def binary_cross_entropy(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Array:
     """`-y max(log p, log_floor) - (1 - y) max(log(1 - p), log_floor)`, as in PyTorch.
@@ -39,6 +41,7 @@ def binary_cross_entropy(
         where: which entries count.
         weights: what each loss is multiplied by.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by the unmasked weight.
+        axis_name: inside `jax.shard_map`, the axis of devices that a sum or mean also covers.
         implementation: `"xla"`, `"mosaic"`, or `None` for the fastest that can run.
 
     >>> import gpulosses
@@ -47,7 +50,9 @@ def binary_cross_entropy(
     """
     inputs = {"probabilities": probabilities, "labels": labels}
     floors = {"log_floor": log_floor, "gradient_floor": floor_for(probabilities, gradient_floor)}
-    return entrywise(_checked_formula, inputs, floors, where, weights, reduction, implementation)
+    return entrywise(
+        _checked_formula, inputs, floors, where, weights, reduction, axis_name, implementation
+    )
 
 
 def _checked_formula(p: Array, y: Array, log_floor: Array, gradient_floor: Array) -> Array:

@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.derivatives import with_slopes
+from gpulosses._core.devices import AxisName
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.entry import NON_NEGATIVE, compiled
 from gpulosses._core.examples import Examples, Reduction
@@ -23,6 +24,7 @@ def squared_error(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`(predictions - targets)²`, for inputs of one shape. Without targets, they are 0.
 
@@ -31,7 +33,7 @@ def squared_error(
     5.0
     """
     check_same_shape(predictions=predictions, targets=targets)
-    errors, examples = _errors(predictions, targets, where, weights, reduction)
+    errors, examples = _errors(predictions, targets, where, weights, reduction, axis_name)
     return examples.apply(jnp.square, errors)
 
 
@@ -43,10 +45,11 @@ def l2_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """Half of `squared_error`."""
     check_same_shape(predictions=predictions, targets=targets)
-    errors, examples = _errors(predictions, targets, where, weights, reduction)
+    errors, examples = _errors(predictions, targets, where, weights, reduction, axis_name)
     return examples.apply(_half_square, errors)
 
 
@@ -58,9 +61,10 @@ def absolute_error(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`|predictions - targets|`, with gradient 0 where they are equal."""
-    errors, examples = _errors(predictions, targets, where, weights, reduction)
+    errors, examples = _errors(predictions, targets, where, weights, reduction, axis_name)
     return examples.apply(_absolute, errors)
 
 
@@ -73,6 +77,7 @@ def huber_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`e² / 2` for an error e up to `delta` in size, and `delta (|e| - delta / 2)` beyond.
 
@@ -80,7 +85,7 @@ def huber_loss(
     >>> print(gpulosses.huber_loss([0.5, 3.0], [0.0, 0.0]))
     [0.125 2.5  ]
     """
-    errors, examples = _errors(predictions, targets, where, weights, reduction)
+    errors, examples = _errors(predictions, targets, where, weights, reduction, axis_name)
     return examples.apply(_huber, errors, like(errors, "delta", delta))
 
 
@@ -92,6 +97,7 @@ def log_cosh(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Array:
     """`log(cosh(predictions - targets))`, precise for tiny errors and finite for huge ones."""
@@ -104,6 +110,7 @@ def log_cosh(
         where,
         weights,
         reduction,
+        axis_name,
         implementation,
         xla_keeps_up=is_float32,
     )
@@ -115,9 +122,10 @@ def _errors(
     where: ArrayLike | None,
     weights: ArrayLike | None,
     reduction: Reduction,
+    axis_name: AxisName,
 ) -> tuple[Array, Examples]:
     x, y = as_floats(predictions=predictions, targets=0 if targets is None else targets)
-    errors, examples = x - y, Examples(x.shape, x.dtype, where, weights, reduction)
+    errors, examples = x - y, Examples(x, where, weights, reduction, axis_name)
     if examples.weights is not None:
         # A square's slope is infinite there too, and the weight must cancel that as well.
         cancelled = (examples.weights == 0) & jnp.isinf(errors)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.stats import chi2
 from jaxtyping import Array, ArrayLike, Float, Int, Real
 
-from gpulosses._core.gap_limits import stand_in_for_infinity
+from gpulosses._core.gap_limits import finite
 from gpulosses._core.inputs import as_count, as_positive_scalar, compute_dtype
 from gpulosses._isl import arguments
 
@@ -73,7 +73,8 @@ def adaptive_num_fakes(
 
     K never falls and never exceeds `fake.shape[1]`. So a step that takes it as a static argument,
     from 2, is compiled at most `ceil(log2(max_K))` times. K stays where it is if a sample
-    is NaN, or if N is below 5 (K + 1), which is too few for the test.
+    is NaN, if N is below 5 (K + 1), which is too few for the test, or if a traced `significance`
+    is not positive.
 
     Args:
         fake: as many generated samples for each real one as K may reach.
@@ -114,6 +115,7 @@ def _first_to_fail(
     fake: Array, real: Array, directions: Array | None, significance: Array, num_fakes: int
 ) -> Int[Array, ""]:
     chosen, passes, largest = jnp.int32(num_fakes), ~jnp.isnan(fake).any(), fake.shape[1]
+    passes &= significance > 0  # It may be traced.
     while num_fakes < largest and len(real) >= _LEAST_PER_BIN * (num_fakes + 1):
         p_value = _test(fake[:, :num_fakes], real, directions).p_value
         passes &= p_value >= significance.astype(p_value.dtype)
@@ -125,9 +127,8 @@ def _first_to_fail(
 @jax.jit
 def _test(fake: Array, real: Array, directions: Array | None) -> RankTest:
     num_samples, num_fakes = fake.shape[:2]
-    dtype = compute_dtype(*(x for x in (fake, real, directions) if x is not None))
-    huge = stand_in_for_infinity(dtype)
-    gaps = jnp.clip(fake.astype(dtype) - real.astype(dtype)[:, None], -huge, huge)
+    dtype = compute_dtype(fake, real, directions)
+    gaps = finite(fake.astype(dtype) - real.astype(dtype)[:, None])
     if directions is None:
         if fake.dtype == real.dtype and jnp.issubdtype(fake.dtype, jnp.integer):
             # Rounded to floats, large ones would tie.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from gpulosses._core import devices
 from gpulosses._core.derivatives import custom_jvp, jvp_of_pullback, vary_with
 from gpulosses._core.dispatch import Implementation, Twins
 from gpulosses._core.inputs import compute_dtype, matmul_precision
@@ -60,7 +61,7 @@ def _kernel_is_faster(fake: Float[Array, "N K dim"], directions: Array) -> bool:
     return not ((len(directions) < 4 and num_fakes > 2**17) or (num_fakes < 4096 and dim > 1024))
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def sliced_histograms(
     fake: Array,
     real: Array,
@@ -68,12 +69,13 @@ def sliced_histograms(
     temperature: Array | None,
     dither_key: PRNGKeyArray | None,
     histogram: Histogram,
+    axis_name: devices.AxisName,
     implementation: Implementation,
 ) -> Float[Array, "directions bins"]:
     """One normalised histogram a direction. `directions=None` stands for scalar samples."""
-    if directions is None:
-        directions = jnp.ones((1, 1), jnp.float32)
     dtype = compute_dtype(fake, real, directions)
+    if directions is None:
+        directions = jnp.ones((1, 1), dtype)
     fake = fake.astype(dtype).reshape(*fake.shape[:2], -1)
     real = real.astype(dtype).reshape(len(real), -1)
     directions = directions.astype(dtype).reshape(len(directions), -1)
@@ -81,18 +83,21 @@ def sliced_histograms(
 
     if temperature is None:
         unmoved = lax.stop_gradient((fake, real, directions))
-        scales = temperatures.automatic(backend("log_gap_sums", *unmoved))
+        log_gap_sums = devices.sum_across(backend("log_gap_sums", *unmoved), axis_name)
+        scales = temperatures.automatic(log_gap_sums)
     else:
         scales = jnp.full(len(directions), temperatures.given(temperature, dtype))
     if dither_key is not None:
         # As one more coordinate, to which each direction gives its own temperature as weight.
-        noise = jax.random.logistic(dither_key, (len(real), 1), dtype)
+        noise = jax.random.logistic(dither_key, (len(real) * devices.count(axis_name), 1), dtype)
+        noise = devices.own_part(noise, axis_name)
         fake = jnp.pad(fake, ((0, 0), (0, 0), (0, 1)))
         real = jnp.pad(real, ((0, 0), (0, 1))) + jnp.pad(noise, ((0, 0), (real.shape[1], 0)))
         directions = jnp.concatenate([directions, scales[:, None]], axis=1)
     arrays = (fake, real, directions, scales)
     bin_sums = _bin_sums_with_jvp if implementation == "xla" else _bin_sums_with_vjp
     sums = bin_sums(backend, *(vary_with(array, *arrays) for array in arrays))
+    sums = devices.sum_across(sums, axis_name)
     return sums / jnp.sum(sums, axis=1, keepdims=True)
 
 

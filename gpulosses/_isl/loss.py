@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
+from gpulosses._core.devices import AxisName, differs_across
 from gpulosses._core.dispatch import IMPLEMENTATIONS, Implementation
 from gpulosses._core.inputs import as_count, as_positive_scalar, check_option
 from gpulosses._core.numerics import poison
@@ -27,6 +28,7 @@ def rank_histogram(
     temperature: Real[ArrayLike, ""] | None = None,
     histogram: Histogram = "exact",
     dither_key: PRNGKeyArray | None = None,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Float[Array, " K+1"]:
     """The differentiable histogram of each real sample's rank among its K fakes.
@@ -44,6 +46,8 @@ def rank_histogram(
         dither_key: adds τ times logistic noise to the real samples. They are then as blurred as
             the fakes, so equal laws give a uniform exact histogram at any temperature. Pass a new
             key at each step.
+        axis_name: inside `jax.shard_map`, the axis of devices among which the real samples are
+            shared out. The result is that of all the samples. Give every device the same keys.
         implementation: `"mosaic"` for the GPU kernels, `"xla"` for plain JAX, or `None` for the
             fastest that can run. `jax.jvp` needs `"xla"`.
 
@@ -56,7 +60,9 @@ def rank_histogram(
     [0.5 0.  0.5 0. ]
     """
     fake, real = arguments.scalar_samples(fake, real, _USE_SLICED)
-    return _paired(temperature, dither_key, histogram, implementation)(fake, real, None)[0]
+    return _paired(temperature, dither_key, histogram, axis_name, implementation)(fake, real, None)[
+        0
+    ]
 
 
 def invariant_statistical_loss(
@@ -67,6 +73,7 @@ def invariant_statistical_loss(
     histogram: Histogram = "exact",
     divergence: DivergenceName | Divergence = "l2",
     dither_key: PRNGKeyArray | None = None,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Float[Array, ""]:
     """The distance of `rank_histogram` from uniform, which it is if both samples share a law.
@@ -80,6 +87,7 @@ def invariant_statistical_loss(
             `Σ|q - u|`, `"kl"` is `Σ q log(q / u)`, `"js"` is the Jensen-Shannon divergence in
             nats and `"hellinger"` is `Σ(√q - √u)² / 2`. Or a function from q to a scalar.
         dither_key: as in `rank_histogram`.
+        axis_name: as in `rank_histogram`.
         implementation: as in `rank_histogram`.
 
     >>> import jax.numpy as jnp, gpulosses
@@ -88,8 +96,8 @@ def invariant_statistical_loss(
     0.250
     """
     fake, real = arguments.scalar_samples(fake, real, _USE_SLICED)
-    histograms = _paired(temperature, dither_key, histogram, implementation)
-    return _loss(histograms, fake, real, None, divergence)
+    histograms = _paired(temperature, dither_key, histogram, axis_name, implementation)
+    return _loss(histograms, fake, real, None, divergence, None, axis_name)
 
 
 def sliced_invariant_statistical_loss(
@@ -104,6 +112,7 @@ def sliced_invariant_statistical_loss(
     divergence: DivergenceName | Divergence = "l2",
     dither_key: PRNGKeyArray | None = None,
     num_worst: int | None = None,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> Float[Array, ""]:
     """The mean of `invariant_statistical_loss` over projections of the samples on directions.
@@ -120,6 +129,7 @@ def sliced_invariant_statistical_loss(
         divergence: as in `invariant_statistical_loss`.
         dither_key: as in `rank_histogram`.
         num_worst: average over only this many of the directions, those with the largest loss.
+        axis_name: as in `rank_histogram`.
         implementation: as in `rank_histogram`.
 
     >>> import jax, gpulosses
@@ -133,8 +143,8 @@ def sliced_invariant_statistical_loss(
     """
     fake, real = arguments.paired_samples(fake, real)
     directions = arguments.drawn_or_given(fake, real, key, num_directions, directions)
-    histograms = _paired(temperature, dither_key, histogram, implementation)
-    return _loss(histograms, fake, real, directions, divergence, num_worst)
+    histograms = _paired(temperature, dither_key, histogram, axis_name, implementation)
+    return _loss(histograms, fake, real, directions, divergence, num_worst, axis_name)
 
 
 def pooled_invariant_statistical_loss(
@@ -149,6 +159,7 @@ def pooled_invariant_statistical_loss(
     divergence: DivergenceName | Divergence = "l2",
     dither_key: PRNGKeyArray | None = None,
     num_worst: int | None = None,
+    axis_name: AxisName = None,
 ) -> Float[Array, ""]:
     """Sliced ISL in which all real samples share M fakes, in O((N + M) log(N + M)) a direction.
 
@@ -170,6 +181,7 @@ def pooled_invariant_statistical_loss(
         divergence: as in `invariant_statistical_loss`.
         dither_key: as in `rank_histogram`, with Laplace noise.
         num_worst: as in `sliced_invariant_statistical_loss`.
+        axis_name: as in `rank_histogram`. Every device receives all the samples.
 
     >>> import jax, gpulosses
     >>> fake_key, real_key, key = jax.random.split(jax.random.key(0), 3)
@@ -187,14 +199,16 @@ def pooled_invariant_statistical_loss(
         temperature=_temperature(temperature),
         dither_key=dither_key,
         num_fakes=as_count("num_fakes", num_fakes),
+        axis_name=axis_name,
     )
-    return _loss(histograms, fake, real, directions, divergence, num_worst)
+    return _loss(histograms, fake, real, directions, divergence, num_worst, axis_name)
 
 
 def _paired(
     temperature: ArrayLike | None,
     dither_key: PRNGKeyArray | None,
     histogram: Histogram,
+    axis_name: AxisName,
     implementation: Implementation,
 ) -> Histograms:
     check_option("histogram", histogram, HISTOGRAMS)
@@ -204,6 +218,7 @@ def _paired(
         temperature=_temperature(temperature),
         dither_key=dither_key,
         histogram=histogram,
+        axis_name=axis_name,
         implementation=implementation,
     )
 
@@ -218,7 +233,8 @@ def _loss(
     real: Array,
     directions: Array | None,
     divergence: DivergenceName | Divergence,
-    num_worst: int | None = None,
+    num_worst: int | None,
+    axis_name: AxisName,
 ) -> Float[Array, ""]:
     distances = distances_by(divergence)
     count = 1 if directions is None else len(directions)
@@ -227,8 +243,14 @@ def _loss(
             f"`num_worst` is {num_worst}, but there are only {count} directions to choose from."
         )
     if num_worst is None or directions is None or num_worst == count:
-        return jnp.mean(distances(histograms(fake, real, directions)))
-    # The candidates are only ranked, so the backward pass visits none but the worst.
-    candidates = lax.stop_gradient(distances(histograms(fake, real, directions)))
-    worst = directions[lax.top_k(candidates, num_worst)[1]]
-    return poison(jnp.mean(distances(histograms(fake, real, worst))), jnp.isnan(candidates).any())
+        loss = jnp.mean(distances(histograms(fake, real, directions)))
+    else:
+        # The candidates are only ranked, so the backward pass visits none but the worst.
+        candidates = lax.stop_gradient(distances(histograms(fake, real, directions)))
+        worst = directions[lax.top_k(candidates, num_worst)[1]]
+        loss = jnp.mean(distances(histograms(fake, real, worst)))
+        loss = poison(loss, jnp.isnan(candidates).any())
+    if axis_name is None or directions is None:
+        return loss
+    # A key for each device is a common habit, and would mix histograms of different directions.
+    return poison(loss, differs_across(directions, axis_name))

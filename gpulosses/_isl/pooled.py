@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from gpulosses._core import devices
 from gpulosses._core.derivatives import custom_jvp, jvp_of_pullback, vary_with
-from gpulosses._core.gap_limits import stand_in_for_infinity
-from gpulosses._core.inputs import compute_dtype, gathered
+from gpulosses._core.gap_limits import finite
+from gpulosses._core.inputs import compute_dtype
+from gpulosses._core.meshes import gathered
 from gpulosses._core.numerics import poison
 from gpulosses._isl import bernstein, temperatures
 from gpulosses._isl.decays import Points, Scalar, decayed_sums
@@ -26,7 +28,7 @@ _PROJECTIONS_PER_BLOCK = 2**25
 _SAMPLES_FOR_CENTRE = 9
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, static_argnums=(5, 6))
 def pooled_histograms(
     fake: Array,
     real: Array,
@@ -34,11 +36,16 @@ def pooled_histograms(
     temperature: Array | None,
     dither_key: PRNGKeyArray | None,
     num_fakes: int,
+    axis_name: devices.AxisName,
 ) -> Histograms:
-    """One histogram a direction. `directions=None` stands for scalar samples."""
-    dtype = compute_dtype(*(x for x in (fake, real, directions) if x is not None))
+    """One histogram a direction. `directions=None` stands for scalar samples.
+
+    The devices along `axis_name` each take all the samples, and share out the directions.
+    """
+    dtype = compute_dtype(fake, real, directions)
     fake, real = (gathered(x).astype(dtype).reshape(len(x), -1) for x in (fake, real))
-    samples = _finite(jnp.concatenate([fake, real]))
+    fake, real = (devices.concatenated(x, axis_name) for x in (fake, real))
+    samples = finite(jnp.concatenate([fake, real]))
     if temperature is not None:
         temperature = temperatures.given(temperature, dtype)
     noise = None
@@ -47,18 +54,25 @@ def pooled_histograms(
     of_rows = functools.partial(_histograms, len(fake), num_fakes, temperature, noise)
 
     if directions is None:
-        histograms = of_rows(samples.T)
+        count, histograms = 1, of_rows(samples.T)
     else:
         # A common offset would not survive low-precision products.
         samples -= _centre(real)[None]
         precision = "highest" if samples.shape[1] <= MAX_ELEMENTWISE_DIM else None
 
         def along(block: Array) -> Histograms:
-            return of_rows(_finite(jnp.einsum("ld,nd->ln", block, samples, precision=precision)))
+            return of_rows(finite(jnp.einsum("ld,nd->ln", block, samples, precision=precision)))
 
-        directions = gathered(directions).astype(dtype).reshape(len(directions), -1)
-        histograms = _in_blocks(along, directions, _PROJECTIONS_PER_BLOCK // len(samples))
-    return poison(histograms, _has_no_ranks(*lax.stop_gradient((fake, real))))
+        count = len(directions)
+        directions = gathered(directions).astype(dtype).reshape(count, -1)
+        own = devices.own_part(_padded(directions, devices.count(axis_name)), axis_name)
+        histograms = _in_blocks(along, own, _PROJECTIONS_PER_BLOCK // len(samples))
+    histograms = poison(histograms, _has_no_ranks(*lax.stop_gradient((fake, real))))
+    return devices.from_parts(histograms, axis_name)[:count]
+
+
+def _padded(directions: Array, multiple: int) -> Array:
+    return jnp.pad(directions, ((0, -len(directions) % multiple), (0, 0)), "edge")
 
 
 def _in_blocks(along: Callable[[Array], Array], directions: Array, largest: int) -> Histograms:
@@ -67,22 +81,17 @@ def _in_blocks(along: Callable[[Array], Array], directions: Array, largest: int)
     num_blocks = -(-count // max(1, largest))
     if num_blocks == 1:
         return along(directions)
-    padded = jnp.pad(directions, ((0, -count % num_blocks), (0, 0)), "edge")
+    padded = _padded(directions, num_blocks)
     along = jax.checkpoint(along, policy=jax.checkpoint_policies.save_only_these_names(ORDER))
     histograms = lax.map(along, padded.reshape(num_blocks, -1, padded.shape[1]))
     return histograms.reshape(len(padded), -1)[:count]
-
-
-def _finite(x: Array) -> Array:
-    huge = stand_in_for_infinity(x.dtype)
-    return jnp.clip(x, -huge, huge)
 
 
 def _centre(real: Float[Array, "N dim"]) -> Float[Array, " dim"]:
     """A median, which one wild sample cannot drag away from the rest, as it would the mean."""
     few = lax.stop_gradient(real[:: -(-len(real) // _SAMPLES_FOR_CENTRE)])
     middle = jnp.sort(few, axis=0)[len(few) // 2]
-    return jnp.where(jnp.isfinite(middle), _finite(middle), 0)
+    return jnp.where(jnp.isfinite(middle), finite(middle), 0)
 
 
 def _has_no_ranks(fake: Array, real: Array) -> Bool[Array, ""]:

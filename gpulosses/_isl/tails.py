@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
 from gpulosses._core.entry import compiled
-from gpulosses._core.inputs import as_count, as_real_array, compute_dtype, fit, gathered
+from gpulosses._core.inputs import as_count, as_real_array, compute_dtype, fit
+from gpulosses._core.meshes import gathered
 from gpulosses._core.numerics import poison, polynomial
 
 _EXPREL_SERIES = [1 / math.factorial(power + 1) for power in range(16)]

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gpulosses._core.gap_limits import stand_in_for_infinity
+from gpulosses._core.gap_limits import finite
+from gpulosses._core.meshes import explicit_mesh
 from gpulosses._isl import bins
 from gpulosses._isl.bins import PerFake
 from gpulosses._isl.temperatures import log_gap_sums
@@ -44,9 +45,7 @@ class Slices:
         rbf_width: float | None,
         precision: str,
     ) -> None:
-        # Infinite gaps become huge ones, so that a zero weight or slope times them is 0.
-        huge = stand_in_for_infinity(fake.dtype)
-        self._gaps = jnp.clip(fake - real[:, None], -huge, huge).swapaxes(0, 1)
+        self._gaps = finite(fake - real[:, None]).swapaxes(0, 1)
         self._directions = directions
         self._rbf_width = rbf_width
         self._einsum = functools.partial(jnp.einsum, precision=precision)
@@ -83,8 +82,8 @@ class Slices:
     def direction_gradient(self, temperatures: Temperatures, cotangent: BinSums) -> Directions:
         """The pullback of `bin_sums` to the directions."""
         # A sum over samples, whose result an explicit mesh must be told where to put.
-        mesh = jax.typeof(self._gaps).sharding.mesh
-        sharding = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
+        mesh = explicit_mesh(self._gaps)
+        sharding = None if mesh is None else jax.NamedSharding(mesh, jax.P())
 
         def block(*block: Array) -> Directions:
             slopes = self._slopes(*block)

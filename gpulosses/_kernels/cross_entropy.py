@@ -38,7 +38,10 @@ class CrossEntropy:
     def __call__(
         self, logits: Float[Array, "N V"], labels: Int[Array, " N"], *options: Float[Array, " N"]
     ) -> tuple[list[Partial], Float[Array, "N V"] | None]:
-        """A negative label marks a row to skip: its gradient is 0, and its statistics are junk."""
+        """A negative label marks a row to skip: its gradient is 0, and its statistics are junk.
+
+        Without `slopes`, a label may lie beyond the row, which then has only rivals.
+        """
         run = jax.custom_batching.custom_vmap(self._launch)
 
         @run.def_vmap
@@ -85,7 +88,7 @@ class CrossEntropy:
             if gathers:
                 cluster.open_mail(mail)
             edges = [part.load(share.window(logits, part)) for part in share.edges]
-            label_logit = logits[share.position(label)].astype(jnp.float32)
+            label_logit = logits[share.position(label if self.slopes else 0)].astype(jnp.float32)
             if plan.span:
                 plgpu.barrier_wait(arrived)
             own = self._summarise(share, buffer, edges, label)
@@ -94,7 +97,8 @@ class CrossEntropy:
             if not self.slopes:
                 return
             gathered = cluster.all_gather(own, mail) if gathers else [own]
-            statistics = Statistics.merge([Partial(*x) for x in gathered], label_logit, self._odds)
+            whole = Partial.merge([Partial(*x) for x in gathered], self._odds)
+            statistics = Statistics.of(whole, label_logit)
             factor, offset, at_label = self.slopes(statistics, *options)
 
             def write(part: Part, x: Array, _: None = None) -> None:

@@ -13,11 +13,8 @@ from gpulosses._core.derivatives import vary_with
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.entry import compiled
 from gpulosses._core.inputs import as_count
-from gpulosses._spectral.scaling import (
-    as_inexact,
-    divide_by_norm,
-    rescale,
-)
+from gpulosses._core.meshes import partitioned_by_xla, spec_of
+from gpulosses._spectral.scaling import as_inexact, divide_by_norm, rescale
 from gpulosses._spectral.singular import Singular, differentiable
 from gpulosses._spectral.squaring import top_by_squaring
 from gpulosses._spectral.steps import top_by_steps
@@ -70,7 +67,7 @@ def spectral_normalize(
         scaled, _ = rescale(matrix)
         return divide_by_norm(scaled, _top(implementation, scaled).value)
 
-    return _for_each(normalized, _as_matrices(matrix))
+    return _for_each(normalized, _as_matrices(matrix), gives_matrices=True)
 
 
 @compiled("num_steps")
@@ -120,13 +117,18 @@ def _as_matrices(matrix: ArrayLike) -> Array:
     return array
 
 
-def _for_each(function: Callable[..., Any], matrix: Array, *vectors: Array) -> Any:
-    """One `vmap` for all batch axes, as a kernel has room for only one."""
-    batch = matrix.shape[:-2]
-    if not batch:
-        return function(matrix, *vectors)
-    flat = (lax.collapse(x, 0, len(batch)) for x in (matrix, *vectors))
-    return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), jax.vmap(function)(*flat))
+def _for_each(
+    function: Callable[..., Any], matrix: Array, *vectors: Array, gives_matrices: bool = False
+) -> Any:
+    batch, spec = matrix.shape[:-2], spec_of(matrix)
+
+    def mapped(*arrays: Array) -> Any:
+        """One `vmap` for all batch axes, as a kernel has room for only one."""
+        flat = (lax.collapse(x, 0, len(batch)) for x in arrays)
+        return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), jax.vmap(function)(*flat))
+
+    result_spec = jax.P(*(spec if gives_matrices else spec[:-2]))
+    return partitioned_by_xla(mapped if batch else function, result_spec, matrix, *vectors)
 
 
 def _top(implementation: Implementation, matrix: Array) -> Singular:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from gpulosses._core.meshes import spec_of
 from gpulosses._spectral.matrices import spectral_norm
 from gpulosses._spectral.operators import operator_norm
 from gpulosses._spectral.scaling import as_inexact
@@ -66,7 +67,7 @@ def lipschitz_bound(
             overlaps = (-(-k // s) for k, s in zip(leaf.kernel_size, leaf.stride, strict=True))
             norms.append(math.sqrt(math.prod(overlaps)))
         elif eqx.is_array(leaf) and leaf.ndim == 2 and not name.rstrip("`']").endswith("bias"):
-            matrices[leaf.shape, leaf.dtype].append(leaf)
+            matrices[leaf.shape, leaf.dtype, spec_of(leaf)].append(leaf)
 
     # Matrices of one shape share their launches.
     norms += [norm for group in matrices.values() for norm in spectral_norm(jnp.stack(group))]

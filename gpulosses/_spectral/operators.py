@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from gpulosses._core.derivatives import vary_with
 from gpulosses._core.inputs import as_count
+from gpulosses._core.meshes import gathered, in_mesh_of
 from gpulosses._spectral.scaling import (
     as_inexact,
     divide_by_norm,
@@ -75,11 +76,13 @@ def _norm(function: Callable[[Any], Any], like: PyTree, num_steps: int, key: PRN
     zeros, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, like))
 
     def flat(x: Array) -> Array:
-        return as_inexact(ravel_pytree(function(unravel(x.astype(zeros.dtype))))[0])
+        image = jax.tree.map(gathered, function(unravel(x.astype(zeros.dtype))))
+        return as_inexact(ravel_pytree(image)[0])
 
     start = jax.random.normal(key, zeros.shape, as_inexact(zeros).dtype)
-    start = vary_with(start, flat(start))
-    with jax.default_matmul_precision("highest"):
+    image = flat(start)
+    start = vary_with(start, image)
+    with jax.default_matmul_precision("highest"), in_mesh_of(image):
         traced = _trace_linear_part(flat, start)
 
     def apply(*arrays: Array) -> Array:
@@ -89,7 +92,8 @@ def _norm(function: Callable[[Any], Any], like: PyTree, num_steps: int, key: PRN
         return _lanczos(functools.partial(apply, *arrays[:-1]), arrays[-1], num_steps)
 
     weights = list(map(jnp.asarray, traced.consts))
-    return differentiable(find, apply)(*weights, start).value
+    with in_mesh_of(image):
+        return differentiable(find, apply)(*weights, start).value
 
 
 def _trace_linear_part(function: Linear, like: Array) -> Any:

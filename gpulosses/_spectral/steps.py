@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Inexact
 
 from gpulosses._core.dispatch import Implementation, Twins
+from gpulosses._core.numerics import counting
 from gpulosses._spectral.scaling import divide_by_norm, normalize, normalize_any, rescale
 from gpulosses._spectral.singular import Singular, multiply
 
@@ -45,7 +46,7 @@ def top_by_steps(
 
 def _nudge(like: Array) -> Array:
     """A fixed vector the size of rounding, without which a start in the null space stays there."""
-    pattern = jnp.sin(jnp.square(jnp.arange(1, len(like) + 1, dtype=jnp.float32) % 1009))
+    pattern = jnp.sin(jnp.square((1 + counting(len(like), jnp.float32)) % 1009))
     return (pattern * (float(jnp.finfo(like.dtype).eps) / len(like) ** 0.5)).astype(like.dtype)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.axes import Axis, axes_of
+from gpulosses._core.devices import AxisName, sum_across
 from gpulosses._core.entry import NON_NEGATIVE, compiled
 from gpulosses._core.examples import REDUCTIONS, Examples, Reduction
 from gpulosses._core.inputs import (
@@ -77,6 +78,7 @@ def binary_dice_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`dice_loss` for one class, whose axis may be left off. It gives one loss an example.
 
@@ -89,7 +91,7 @@ def binary_dice_loss(
     if where is not None:
         pixels = fit("where", where, max(x.shape, y.shape, key=len)[:-1], bool)
         where = pixels.reshape(len(pixels), -1).any(axis=1)
-    return Examples(losses.shape, losses.dtype, where, weights, reduction).reduce(losses)
+    return Examples(losses, where, weights, reduction, axis_name).reduce(losses)
 
 
 @compiled("apply_softmax", "ignore_background", smooth=NON_NEGATIVE)
@@ -100,11 +102,13 @@ def multiclass_generalized_dice_loss(
     smooth: ArrayLike = 1.0,
     apply_softmax: bool = True,
     ignore_background: bool = False,
+    axis_name: AxisName = None,
 ) -> Array:
     """The mean of `dice_loss`, with classes weighted by their inverse squared frequency."""
     check_same_shape(predictions=predictions, targets=targets)
     _, y = as_floats(predictions=predictions, targets=targets)
-    class_weights = 1 / (jnp.square(jnp.sum(y, axis=tuple(range(y.ndim - 1)))) + 1e-7)
+    frequencies = sum_across(jnp.sum(y, axis=tuple(range(y.ndim - 1))), axis_name)
+    class_weights = 1 / (jnp.square(frequencies) + 1e-7)
     losses = dice_loss(
         predictions,
         y,
@@ -113,7 +117,7 @@ def multiclass_generalized_dice_loss(
         apply_softmax=apply_softmax,
         ignore_background=ignore_background,
     )
-    return jnp.mean(losses)
+    return Examples(losses, None, None, "mean", axis_name).reduce(losses)
 
 
 @compiled(
@@ -139,7 +143,7 @@ def _dice_loss(
     check_same_shape(predictions=x, targets=y)
     x, y = as_floats(predictions=x, targets=y)
     axes_of(-1, x.shape)  # Refuses a scalar.
-    pixels = Examples(x.shape[:-1], x.dtype, where, None, "none")
+    pixels = Examples(x.sum(-1), where, None, "none")
     x, y = pixels.hide(x), as_probability(pixels.hide(y))
     p, not_p = _chances(x, apply_softmax, given.dtype)
 

@@ -6,11 +6,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from gpulosses._core import devices
 from gpulosses._core.axes import Axis, Rows, as_vectors, entry_mask
 from gpulosses._core.derivatives import custom_jvp, moving, partial_jvp
+from gpulosses._core.devices import AxisName
 from gpulosses._core.entry import NON_NEGATIVE, POSITIVE, compiled
 from gpulosses._core.examples import Examples, Reduction
 from gpulosses._core.inputs import as_floats, as_real_array, fit, like
+from gpulosses._core.meshes import gathered
 from gpulosses._core.numerics import divide_or_zero, poison, positive_part, softplus
 from gpulosses._core.softmax import softmax
 
@@ -27,6 +30,7 @@ def cosine_similarity(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """The cosine of the angle between vectors of any size. A zero vector gives 0, with gradient 0.
 
@@ -38,7 +42,7 @@ def cosine_similarity(
     0.600
     """
     a, b = as_vectors(axis, predictions=predictions, targets=targets)
-    rows = Rows(a, axis, where, weights, reduction)
+    rows = Rows(a, axis, where, weights, reduction, axis_name)
     (u, _), (v, _) = (_unit(rows.take(x), epsilon) for x in (a, b))
     return rows.reduce(jnp.sum(u * v, axis=-1))
 
@@ -53,18 +57,19 @@ def cosine_distance(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`1 - cosine_similarity`, without its cancellation at small angles.
 
     A vector with every entry masked gives 1, as in optax, but a sum or a mean leaves it out.
     """
     a, b = as_vectors(axis, predictions=predictions, targets=targets)
-    rows = Rows(a, axis, where, weights, reduction)
+    rows = Rows(a, axis, where, weights, reduction, axis_name)
     (u, u_is_short), (v, v_is_short) = (_unit(rows.take(x), epsilon) for x in (a, b))
     from_chord = jnp.sum(jnp.square(u - v), axis=-1) / 2
     distances = jnp.where(u_is_short | v_is_short, 1 - jnp.sum(u * v, axis=-1), from_chord)
     if reduction == "none":
-        rows = Examples(distances.shape, a.dtype, None, weights, reduction)
+        rows = Examples(distances, None, weights, reduction, axis_name)
     return rows.reduce(distances)
 
 
@@ -81,6 +86,7 @@ def triplet_margin_loss(
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
+    axis_name: AxisName = None,
 ) -> Array:
     """`max(0, d(anchor, positive) - d(anchor, negative) + margin)`.
 
@@ -89,18 +95,25 @@ def triplet_margin_loss(
     masks triplets.
     """
     a, p, n = as_vectors(axis, anchors=anchors, positives=positives, negatives=negatives)
-    rows = Rows(a, axis, entry_mask(where, a, axis), weights, reduction)
+    rows = Rows(a, axis, entry_mask(where, a, axis), weights, reduction, axis_name)
     degree, eps = fit("norm_degree", norm_degree, (), a.dtype), fit("eps", eps, (), a.dtype)
     near, far = (_norm(rows.take(a - other), degree, eps) for other in (p, n))
     return rows.reduce(positive_part(near - far + like(near, "margin", margin)))
 
 
 @compiled(temperature=POSITIVE)
-def ntxent(embeddings: ArrayLike, labels: ArrayLike, temperature: ArrayLike = 0.07) -> Array:
+def ntxent(
+    embeddings: ArrayLike,
+    labels: ArrayLike,
+    temperature: ArrayLike = 0.07,
+    *,
+    axis_name: AxisName = None,
+) -> Array:
     """The normalised temperature-scaled cross-entropy of SimCLR, a scalar.
 
     It is the mean, over ordered pairs that share a label, of the cross-entropy of picking the
-    partner from among it and all examples of other labels. With no such pair it is 0.
+    partner from among it and all examples of other labels. With no such pair it is 0. As it
+    compares all pairs, several devices must send each other their normalised embeddings.
     """
     [x], labels = as_floats(embeddings=embeddings), as_real_array("labels", labels)
     if x.ndim != 2 or labels.shape != x.shape[:1]:
@@ -109,13 +122,16 @@ def ntxent(embeddings: ArrayLike, labels: ArrayLike, temperature: ArrayLike = 0.
             "must be (N, features) and (N,)."
         )
     units, _ = _unit(x, 0)
-    logits = units @ units.T / fit("temperature", temperature, (), x.dtype)
-    same = labels[:, None] == labels[None, :]
+    all_units, all_labels = (devices.concatenated(gathered(a), axis_name) for a in (units, labels))
+    logits = units @ all_units.T / fit("temperature", temperature, (), x.dtype)
+    same = labels[:, None] == all_labels[None, :]
+    positions = jnp.arange(len(all_labels))
+    is_pair = same & (devices.own_part(positions, axis_name)[:, None] != positions[None, :])
     has_rival = ~jnp.all(same, axis=1, keepdims=True)
     rivals = softmax(jnp.where(same & has_rival, -jnp.inf, logits)).log_normaliser[:, None]
-    pairs = Examples(same.shape, x.dtype, same & ~jnp.eye(len(x), dtype=bool), None, "mean")
+    pairs = Examples(logits, is_pair, None, "mean", axis_name)
     loss = pairs.reduce(jnp.where(has_rival, softplus(rivals - logits), 0))
-    return poison(loss, jnp.isnan(x).any() | jnp.isnan(labels).any())
+    return poison(loss, devices.any_across(jnp.isnan(x).any(1) | jnp.isnan(labels), axis_name))
 
 
 def _rescale(x: Vectors, least: ArrayLike = 0) -> tuple[Vectors, Float[Array, "*batch 1"]]:

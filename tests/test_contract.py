@@ -1,0 +1,266 @@
+"""The rules that every loss follows. `test_devices.py` has those for several devices."""
+
+import contextlib
+import dataclasses
+import functools
+
+import jax
+import jax.monitoring
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import gpulosses
+from tests import catalogue, kernels
+from tests.catalogue import LOSSES, OTHERS, PER_EXAMPLE, SCORES
+from tests.compare import assert_close, in_a_scan, in_float64, quickly
+
+# As in optax, their `where` broadcasts to the inputs.
+MASKED_BY_ENTRY = ("kl_", "generalized_kl", "cosine", "binary_dice")
+KEPT, WEIGHTS = np.arange(8) != 1, np.linspace(0.5, 4, 8, dtype=np.float32)
+# These have a `custom_vjp`, and so forward mode only through `implementation="xla"`.
+REVERSE_ONLY = ("rank_histogram", "invariant", "sliced", "linear")
+# Their kernels are the default only at larger sizes. Each runs through the contract on a GPU.
+KERNELS = [name for name in PER_EXAMPLE if LOSSES[name].takes("implementation")]
+
+every_loss = pytest.mark.parametrize("name", LOSSES)
+
+
+def as_scalar(loss):
+    """Weights that differ, and a square, so that no error in a derivative can cancel."""
+
+    def scalar(*args):
+        values = loss(*args).ravel()
+        return jnp.sum(jnp.square(values + np.linspace(1, 2, values.size).astype(values.dtype)))
+
+    return scalar
+
+
+def of_one_vector(entry, loss):
+    """A scalar function of all the float arguments, and those, end to end."""
+    vector, unravel = ravel_pytree({i: entry.args[i] for i in entry.floats})
+
+    def function(vector):
+        floats = unravel(vector)
+        return as_scalar(loss)(*(floats.get(i, x) for i, x in enumerate(entry.args)))
+
+    return function, vector
+
+
+def with_gradients(entry, loss, *args):
+    return loss(*args), jax.grad(as_scalar(loss), entry.floats)(*args)
+
+
+def cast(entry, dtype):
+    return [x.astype(dtype) if i in entry.floats else x for i, x in enumerate(entry.args)]
+
+
+def exactly(function, *args):
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return in_float64(function, *args)
+
+
+def spoil(args, position):
+    spoiled = np.array(args[position])
+    spoiled[(1,) * spoiled.ndim] = np.nan
+    return (*args[:position], spoiled, *args[position + 1 :])
+
+
+@contextlib.contextmanager
+def no_compilation():
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not [event for event in events if "backend_compile" in event]
+
+
+def test_no_loss_is_left_out():
+    assert {*LOSSES, *catalogue.NOT_LOSSES} == set(gpulosses.__all__)
+
+
+def test_a_compilation_is_noticed():
+    with pytest.raises(AssertionError), no_compilation():
+        jax.jit(lambda x: x + 1)(1.0)
+
+
+def check_transforms(entry, loss, reference, forward_loss):
+    ours, x = of_one_vector(entry, loss)
+    forward, _ = of_one_vector(entry, forward_loss)
+    x = np.asarray(x)
+    points, direction = np.stack([x, 0.875 * x]), np.cos(np.arange(len(x), dtype=x.dtype))
+
+    def plainly(points, direction):
+        wide = dataclasses.replace(entry, args=cast(entry, np.float64))
+        function, _ = of_one_vector(wide, reference)
+        values, gradients = jax.vmap(jax.value_and_grad(function))(points)
+        hessian = jax.hessian(function)(points[0])
+        return values, gradients, hessian, hessian @ direction, gradients @ direction
+
+    values, gradients, hessian, curvature, slopes = exactly(plainly, points, direction)
+    transforms = {
+        "vmap of grad of jit": (
+            jax.vmap(jax.value_and_grad(jax.jit(ours))),
+            (values, gradients),
+        ),
+        "grad of vmap of checkpoint": (
+            jax.grad(lambda xs: jax.vmap(jax.checkpoint(ours))(xs).sum()),
+            gradients,
+        ),
+        "hessian of scan": (lambda xs: jax.hessian(in_a_scan(ours))(xs[0]), hessian),
+        "grad of grad of scan": (
+            lambda xs: jax.grad(lambda x: jax.grad(in_a_scan(ours))(x) @ direction)(xs[0]),
+            curvature,
+        ),
+        "vmap of jvp": (
+            jax.vmap(lambda x: jax.jvp(forward, (x,), (direction,))),
+            (values, slopes),
+        ),
+    }
+    for label, (transform, expected) in transforms.items():
+        assert_close(quickly(transform)(points), expected, 3e-5, label)
+
+
+@every_loss
+def test_transforms_match_float64(name):
+    entry = LOSSES[name]
+    options = {"implementation": "xla"} if name.startswith(REVERSE_ONLY) else {}
+    check_transforms(entry, entry.loss, entry.reference, functools.partial(entry.loss, **options))
+
+
+@kernels.on_gpu
+@pytest.mark.parametrize("name", KERNELS)
+def test_transforms_of_kernels_match_float64(name):
+    entry = LOSSES[name]
+    loss = functools.partial(entry.loss, reduction="mean", implementation="mosaic")
+    forward = functools.partial(loss, implementation="xla") if "linear" in name else loss
+    check_transforms(entry, loss, lambda *args: entry.reference(*args).mean(), forward)
+
+
+@every_loss
+def test_eager_calls_make_no_nan_and_compile_once(name):
+    entry = LOSSES[name]
+    moved = [x * np.float32(0.875) if i in entry.floats else x for i, x in enumerate(entry.args)]
+    with jax.debug_nans():
+        first = with_gradients(entry, entry.loss, *jax.device_put(entry.args))
+        with no_compilation():
+            second = with_gradients(entry, entry.loss, *jax.device_put(moved))
+    truth = functools.partial(with_gradients, entry, entry.reference)
+    assert_close((first, second), (exactly(truth, *entry.args), exactly(truth, *moved)), 3e-5)
+
+
+@every_loss
+def test_dtypes(name):
+    """Half precision is only a way to store the inputs. With x64 on, nothing is promoted."""
+    entry = LOSSES[name]
+    ours = functools.partial(with_gradients, entry, entry.loss)
+    truth = functools.partial(with_gradients, entry, entry.reference)
+    for dtype in map(jnp.dtype, ["bfloat16", "float16", "float32", "float64"]):
+        args = cast(entry, dtype)
+        with jax.enable_x64(dtype.itemsize > 2):
+            value, gradients = quickly(ours)(*args)
+        assert value.dtype == (dtype if dtype.itemsize > 2 else "float32")
+        assert [gradient.dtype for gradient in gradients] == [dtype] * len(entry.floats)
+        true_value, true_gradients = exactly(truth, *args)
+        tolerance = 1e-9 if dtype == "float64" else 3e-5
+        assert_close(value, true_value, tolerance, dtype.name)
+        rounding = 2 * float(jnp.finfo(dtype).eps)
+        assert_close(gradients, true_gradients, max(tolerance, rounding), dtype.name)
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name != "smooth_labels"])
+def test_nan_reaches_the_value_and_the_gradient(name):
+    entry = LOSSES[name]
+    loss = quickly(jax.value_and_grad(lambda *args: entry.loss(*args).sum()))
+    for position in entry.floats:
+        value, gradient = loss(*spoil(entry.args, position))
+        assert np.isnan(value) and np.isnan(gradient[1]).any(), f"argument {position}"
+        if name in PER_EXAMPLE and position not in entry.shared:
+            assert np.isfinite(gradient[KEPT]).all()
+
+
+@pytest.mark.parametrize("name", PER_EXAMPLE)
+def test_masks_weights_and_reductions(name):
+    entry = LOSSES[name]
+    own = [i for i in entry.floats if i not in entry.shared]
+
+    @quickly
+    def results(kept, weights, *args):
+        where = kept[:, None] if name.startswith(MASKED_BY_ENTRY) else kept
+
+        def reduced(weights, *args, reduction="mean"):
+            return entry.loss(*args, where=where, weights=weights, reduction=reduction)
+
+        mean, gradients = jax.value_and_grad(reduced, (0, *(1 + i for i in own)))(weights, *args)
+        return mean, gradients, reduced(weights, *args, reduction="sum"), reduced(None, *args)
+
+    spoiled = functools.reduce(spoil, own, entry.args)
+    mean, gradients, total, plain_mean = results(KEPT, np.where(KEPT, WEIGHTS, np.nan), *spoiled)
+    each, weights = exactly(entry.reference, *entry.args)[KEPT], WEIGHTS[KEPT]
+    assert_close((total, plain_mean), (each @ weights, each.mean()), 1e-5)
+    assert_close(mean, each @ weights / weights.sum(), 1e-5)
+    assert_close(np.asarray(gradients[0])[KEPT], (each - float(mean)) / weights.sum())
+    assert all(np.isfinite(g).all() and not np.asarray(g)[1].any() for g in gradients)
+    nothing = results(np.zeros(8, bool), WEIGHTS, *spoiled)
+    assert not any(np.any(leaf) for leaf in jax.device_get(jax.tree.leaves(nothing)))
+
+
+@pytest.mark.parametrize("name", PER_EXAMPLE)
+def test_bad_arguments(name):
+    loss, args, shared = LOSSES[name].loss, LOSSES[name].args, LOSSES[name].shared
+    with pytest.raises(ValueError, match="'none', 'mean', 'sum'"):
+        loss(*args, reduction="average")
+    with pytest.raises(ValueError, match=r"`weights` has shape \(8, 1\).*\(8,\)"):
+        loss(*args, weights=np.ones((8, 1)))
+    with pytest.raises(ValueError, match=r"`where` has shape \(7,\)"):
+        loss(*args, where=np.ones(7, bool))
+    with pytest.raises(ValueError, match=r"`axis_name='batch'`.*reduction"):
+        loss(*args, axis_name="batch")
+    with pytest.raises(ValueError, match="empty"):
+        loss(*(x if i in shared else x[:0] for i, x in enumerate(args)))
+    with pytest.raises(ValueError, match=r"shape.*\(8, 1"):
+        loss(args[0], args[1][:, None], *args[2:])
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value", "bad"),
+    [
+        ("huber_loss", "delta", 0.7, -1.0),
+        ("sigmoid_binary_cross_entropy", "positive_weight", 3.0, -1.0),
+        ("sigmoid_focal_loss", "gamma", 1.5, -1.0),
+        ("sigmoid_focal_loss", "alpha", 0.25, 1.5),
+        ("binary_cross_entropy", "log_floor", -0.5, 100.0),
+        ("cross_entropy", "log_floor", -1.0, 100.0),
+        ("softmax_cross_entropy_with_integer_labels", "label_smoothing", 0.1, 1.1),
+        ("softmax_cross_entropy_with_integer_labels", "z_loss", 0.1, np.nan),
+        ("cosine_distance", "epsilon", 3.0, -1.0),
+        ("triplet_margin_loss", "norm_degree", 1.5, 0.0),
+        ("triplet_margin_loss", "eps", 0.1, -1.0),
+        ("binary_dice_loss", "smooth", 0.5, -1.0),
+    ],
+)
+def test_numeric_option_can_be_traced_and_is_checked(name, option, value, bad):
+    def loss(value):
+        return LOSSES[name].loss(*LOSSES[name].args, **{option: value}, reduction="sum")
+
+    with pytest.raises(ValueError, match=f"`{option}` must be"):
+        loss(bad)
+    traced = jax.jit(jax.value_and_grad(loss))
+    assert np.isnan(traced(bad)).all()
+    difference = (traced(value + 0.005)[0] - traced(value - 0.005)[0]) / 0.01
+    assert_close(traced(value), (loss(value), difference), 5e-3)
+
+
+def test_host_data_beside_device_arrays():
+    predictions, targets = jax.device_put(SCORES), OTHERS.astype(np.float64)
+    for loss in gpulosses.huber_loss(predictions, targets), gpulosses.l2_loss(np.longdouble(2)):
+        assert loss.dtype == jnp.float32 and loss.devices() == predictions.devices()
+    step = jax.jit(jax.grad(lambda x: gpulosses.huber_loss(x, targets, delta=0.5, reduction="sum")))
+    with jax.transfer_guard("disallow"):
+        gradient = step(predictions)
+    assert_close(gradient, np.clip(SCORES - OTHERS, -0.5, 0.5), 1e-6)
