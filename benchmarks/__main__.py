@@ -6,14 +6,17 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import cross_entropy, elementwise, isl, pooled, results, small, spectral, workers
-
-FAMILIES = (isl, pooled, elementwise, small, spectral, cross_entropy)
+from benchmarks import report, results, workers
+from benchmarks.case import OURS, Case, Contender
+from benchmarks.families import FAMILIES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
+    add("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)}, or all")
+    add("--report", action="store_true", help="update benchmarks/saved and the pages in docs")
+    add("--keep-peers", action="store_true", help="skip the peers that benchmarks/saved has")
     add("--quick", action="store_true", help="small cases, for a CPU")
     add("--cases", type=re.compile, default="", metavar="REGEX", help="only these cases")
     add("--contenders", type=re.compile, default="", metavar="REGEX", help="only these, and ours")
@@ -27,30 +30,41 @@ def main() -> None:
         return
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
+    if unknown := set(args.families) - FAMILIES.keys():
+        parser.error(f"{min(unknown)} is none of {', '.join(FAMILIES)}")
+    if args.report and args.quick:
+        parser.error("--report takes the full cases, not --quick")
 
-    cases = [case for family in FAMILIES for case in family.cases(args.quick)]
-    entries = [
-        (case, contender)
-        for case in cases
-        for contender in case.contenders
-        if args.cases.search(case.name)
-        and (contender is case.contenders[0] or args.contenders.search(contender.name))
-        and importlib.util.find_spec(contender.library or contender.framework)
-    ]
+    saved = report.load_saved().values() if args.keep_peers else []
+    kept = {(row["case"], row["contender"]) for run in saved for row in run["rows"]}
+
+    def is_wanted(case: Case, contender: Contender) -> bool:
+        if not importlib.util.find_spec(contender.library or contender.framework):
+            return False
+        is_kept = (case.name, contender.name) in kept and not contender.name.startswith(OURS)
+        is_named = contender is case.contenders[0] or args.contenders.search(contender.name)
+        return bool(args.cases.search(case.name) and is_named and not is_kept)
+
+    families = [FAMILIES[name] for name in args.families or FAMILIES]
+    cases = [case for family in families for case in family.cases(args.quick)]
+    entries = [(case, x) for case in cases for x in case.contenders if is_wanted(case, x)]
     if not entries:
         parser.error("--cases matches none of:\n" + "\n".join(case.name for case in cases))
 
-    saved, ours, failed = results.new_results(args.jobs), None, False
+    run, ours, failed = results.new_results(args.jobs), None, False
     outcomes = workers.run_all(entries, args.jobs, args.timeout)
     for (case, contender), (figures, outputs) in zip(entries, outcomes, strict=True):
         if contender is case.contenders[0]:
             ours = outputs
         row = results.make_row(case, contender, figures, outputs, ours)
         failed |= ours is None or not row.get("agrees", True)
-        saved["rows"].append(row)
-        results.save(saved, args.output)
+        run["rows"].append(row)
+        results.save(run, args.output)
         print(f"{case.name}, {contender.name}: {row.get('error', 'done')}", file=sys.stderr)
-    print(results.table(saved))
+    print(results.table(run))
+    if args.report:
+        report.take_in(run)
+        report.write()
     if failed:
         sys.exit("gpulosses failed on a case, or a contender marked (!) disagrees with it.")
 

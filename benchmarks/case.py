@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Contender:
         is_rough: true if it need not agree with ours, as it is known to be less accurate.
         num_gradients: how many of the first inputs to differentiate in.
         library: what provides a torch loss's own kernels, in which case it is not compiled.
+        xla_flags: what it needs in order to compile.
     """
 
     name: str
@@ -34,6 +35,15 @@ class Contender:
     is_rough: bool = False
     num_gradients: int = 1
     library: str | None = None
+    xla_flags: str = ""
+
+
+class Point(NamedTuple):
+    """Where a case goes in a chart of time against size."""
+
+    series: str
+    quantity: str
+    size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Case:
         contenders: the first is ours or a yardstick, and the others must agree with it.
         tolerance: the relative error, in value and in gradient norm, that counts as agreement.
         truth: gives the value in float64, if each contender's error is to be shown.
+        is_huge: whether its contenders fill so much of the card that no other huge case fits.
     """
 
     name: str
@@ -52,3 +63,5 @@ class Case:
     work: Work
     tolerance: float
     truth: Callable[[], float] | None = None
+    point: Point | None = None
+    is_huge: bool = False

@@ -10,20 +10,29 @@ import numpy as np
 import optax
 
 import gpulosses
-from benchmarks.case import OURS, Case, Contender
+from benchmarks.case import OURS, Case, Contender, Point
 from benchmarks.floor import Work
 
+TITLE = "Cross-entropy"
 _LIGER = "liger_kernel.transformers.functional"
+_SERIES_CLASSES = 32768
 _TOLERANCE = 0.03  # The gradients are in bfloat16, and Liger sums its blocks in that too.
 
 
 def cases(quick: bool) -> list[Case]:
-    shapes = [(64, 999)] if quick else [(8192, 131072), (16384, 32768), (8192, 50257), (256, 10)]
-    found = [case for shape in shapes for case in _on_logits(*shape)]
-    return found + _on_features(*((64, 16, 999) if quick else (16384, 4096, 131072)))
+    if quick:
+        return _on_logits(64, 999, in_full=True) + _on_features(64, 16, 999, in_full=True)
+    groups = [
+        *(_on_logits(n, _SERIES_CLASSES, in_full=n == 16384) for n in (16, 4096, 16384, 40960)),
+        *(_on_logits(8192, num_classes, in_full=True) for num_classes in (131072, 50257)),
+        _on_logits(256, 10, in_full=False),
+        *(_on_features(n, 4096, 131072, in_full=n == 16384) for n in (16, 16384, 40960)),
+    ]
+    return [case for group in groups for case in group]
 
 
-def _on_logits(num_rows: int, num_classes: int) -> list[Case]:
+def _on_logits(num_rows: int, num_classes: int, in_full: bool) -> list[Case]:
+    """`in_full` adds a yardstick, and other ways to call our loss."""
     name, work = f"cross-entropy {num_rows}x{num_classes}", Work(4 * num_rows * num_classes)
     inputs = functools.partial(_inputs, (num_rows, num_classes))
     yardstick = Contender("x + 1", "jax", _add_one, is_peer=False, differentiate=False)
@@ -36,18 +45,17 @@ def _on_logits(num_rows: int, num_classes: int) -> list[Case]:
         Contender("torch.compile", "torch", _torch),
         Contender("Liger", "torch", _liger, library="liger_kernel"),
     )
-    if num_classes < 100:
-        return [Case(name, inputs, (contenders[0], contenders[3]), work, _TOLERANCE)]
-    return [
-        Case(f"{name} yardstick", inputs, (yardstick,), work, tolerance=0),
-        Case(name, inputs, contenders, work, _TOLERANCE),
-    ]
+    contenders = contenders if in_full else (contenders[0], *contenders[3:])
+    point = Point(f"From logits, {num_classes} classes", "Rows", num_rows)
+    point = point if num_classes == _SERIES_CLASSES else None
+    case = Case(name, inputs, contenders, work, _TOLERANCE, point=point, is_huge=num_rows > 2**15)
+    return [_beside(case, yardstick), case] if in_full else [case]
 
 
-def _on_features(num_rows: int, width: int, num_classes: int) -> list[Case]:
+def _on_features(num_rows: int, width: int, num_classes: int, in_full: bool) -> list[Case]:
     name = f"linear cross-entropy {num_rows}x{width}x{num_classes}"
     # bfloat16 products run at twice the rate of tf32.
-    work = Work(memory_bytes=0, tf32_flops=3 * num_rows * width * num_classes)
+    work = Work(memory_bytes=4 * width * num_classes, tf32_flops=3 * num_rows * width * num_classes)
     inputs = functools.partial(_inputs, (num_rows, width), (width, num_classes))
     yardstick = Contender("three products", "jax", _products, is_peer=False, differentiate=False)
     ours = functools.partial(gpulosses.linear_softmax_cross_entropy, reduction="mean")
@@ -58,10 +66,13 @@ def _on_features(num_rows: int, width: int, num_classes: int) -> list[Case]:
         both("torch.compile", "torch", _torch_linear),
         both("Liger", "torch", _liger_linear, library="liger_kernel"),
     )
-    return [
-        Case(f"{name} yardstick", inputs, (yardstick,), work, tolerance=0),
-        Case(name, inputs, contenders, work, _TOLERANCE),
-    ]
+    point = Point(f"From {width} features, {num_classes} classes", "Rows", num_rows)
+    case = Case(name, inputs, contenders, work, _TOLERANCE, point=point, is_huge=num_rows > 2**13)
+    return [_beside(case, yardstick), case] if in_full else [case]
+
+
+def _beside(case: Case, yardstick: Contender) -> Case:
+    return Case(f"{case.name} yardstick", case.make_inputs, (yardstick,), case.work, tolerance=0)
 
 
 def _inputs(*shapes: tuple[int, int]) -> tuple[np.ndarray, ...]:

@@ -1,4 +1,4 @@
-"""The mean of elementwise losses over arrays far larger than any cache."""
+"""The mean of elementwise losses over arrays from tiny to far larger than any cache."""
 
 import functools
 import math
@@ -9,9 +9,10 @@ import numpy as np
 import optax
 
 import gpulosses
-from benchmarks.case import OURS, Case, Contender
+from benchmarks.case import OURS, Case, Contender, Point
 from benchmarks.floor import Work
 
+TITLE = "Elementwise losses"
 _OPTAX_NAMES = {
     "binary_cross_entropy": None,
     "sigmoid_binary_cross_entropy": "sigmoid_binary_cross_entropy",
@@ -21,23 +22,33 @@ _OPTAX_NAMES = {
     "mean_squared_error": "squared_error",
     "root_mean_squared_error": None,
 }
+_SERIES = ("binary_cross_entropy", "sigmoid_binary_cross_entropy")
 
 
 def cases(quick: bool) -> list[Case]:
-    power = 16 if quick else 27
-    found = []
-    for dtype in ["float32", "bfloat16"][: 1 if quick else 2]:
-        one_pass = Work(memory_bytes=3 * 2**power * jnp.dtype(dtype).itemsize)
-        inputs = functools.partial(_inputs, 2**power, dtype)
-        add = Contender("a + b", "jax", _add, is_peer=False, differentiate=False)
-        found.append(Case(f"2^{power} {dtype} yardstick", inputs, (add,), one_pass, tolerance=0))
-        for name in list(_OPTAX_NAMES)[: 2 if quick else None]:
-            # optax computes in bfloat16 itself, with 8 bits.
-            tolerance = 1e-4 if dtype == "float32" else 0.03
-            case_name = f"2^{power} {dtype} {name}"
-            make = functools.partial(inputs, probabilities=name == "binary_cross_entropy")
-            found.append(Case(case_name, make, _contenders(name), one_pass, tolerance))
-    return found
+    if quick:
+        return [_case(name, 16, "float32") for name in ("yardstick", *_SERIES)]
+    return [
+        *(_case(name, power, "float32") for name in _SERIES for power in (10, 17, 23)),
+        *(
+            _case(x, 27, dtype)
+            for dtype in ("float32", "bfloat16")
+            for x in ("yardstick", *_OPTAX_NAMES)
+        ),
+    ]
+
+
+def _case(name: str, power: int, dtype: str) -> Case:
+    add = Contender("a + b", "jax", _add, is_peer=False, differentiate=False)
+    is_in_series = name in _SERIES and dtype == "float32"
+    return Case(
+        f"2^{power} {dtype} {name}",
+        functools.partial(_inputs, 2**power, dtype, probabilities=name == "binary_cross_entropy"),
+        (add,) if name == "yardstick" else _contenders(name),
+        Work(memory_bytes=3 * 2**power * jnp.dtype(dtype).itemsize),
+        tolerance=1e-4 if dtype == "float32" else 0.03,  # optax computes in bfloat16 itself.
+        point=Point(f"{name}, {dtype}", "Elements", 2**power) if is_in_series else None,
+    )
 
 
 def _contenders(name: str) -> tuple[Contender, ...]:

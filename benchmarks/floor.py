@@ -11,10 +11,12 @@ class Work:
     float32_instructions: float = 0
     special_functions: float = 0
     tf32_flops: float = 0
+    launches: float = 1
 
 
 # 132 multiprocessors at 1.98 GHz, each with 128 float32 lanes and 16 special-function units.
-_H100 = Work(3.35e12, 132 * 128 * 1.98e9, 132 * 16 * 1.98e9, 495e12)
+# The shortest kernel in any saved profile takes 0.7 µs.
+_H100 = Work(3.35e12, 132 * 128 * 1.98e9, 132 * 16 * 1.98e9, 495e12, 1 / 0.7e-6)
 _PEAK_RATES = {
     "NVIDIA H100 80GB HBM3": _H100,
     "NVIDIA H200": dataclasses.replace(_H100, memory_bytes=4.8e12),

@@ -7,27 +7,28 @@ import numpy as np
 
 import gpulosses
 from benchmarks import isl_peers
-from benchmarks.case import OURS, Case, Contender
+from benchmarks.case import OURS, Case, Contender, Point
 from benchmarks.floor import Work
+
+TITLE = "Sliced ISL"
+_SERIES = {(10, 100, 784), (10, 1024, 2)}
 
 
 def cases(quick: bool) -> list[Case]:
     if quick:
         return [_case(256, 4, 16, 8, "exact"), _case(256, 4, 16, 2, "rbf", temperature=None)]
     return [
-        _case(1000, 10, 100, 784, "exact"),
-        _case(16384, 10, 1024, 2, "exact"),
+        *(_case(n, 10, 100, 784, "exact") for n in (10, 1000, 10000)),
+        *(_case(n, 10, 1024, 2, "exact") for n in (16, 16384, 163840)),
         _case(16384, 10, 1024, 64, "exact"),
         _case(16384, 32, 1024, 2, "rbf"),
         _case(1000, 10, 100, 784, "exact", temperature=None),
         # How the time grows, with ten times N or ten times the directions.
-        _case(163840, 10, 1024, 2, "exact", alone=True),
         _case(16384, 10, 10240, 2, "exact", alone=True),
         _case(163840, 10, 1024, 64, "exact", alone=True),
         _case(16384, 10, 10240, 64, "exact", alone=True),
         _case(163840, 32, 1024, 2, "rbf", alone=True),
         _case(16384, 32, 10240, 2, "rbf", alone=True),
-        _case(10000, 10, 100, 784, "exact", alone=True),
         _case(1000, 10, 1000, 784, "exact", alone=True),
     ]
 
@@ -47,13 +48,20 @@ def _case(
         xla = functools.partial(_ours, implementation="xla", **options)
         contenders.append(Contender("gpulosses, xla", "jax", xla, is_peer=False))
         contenders += isl_peers.contenders(**options)
+    is_huge = n * k * directions > 2**30 and not alone
+    if is_huge:  # One product would take 70 GB.
+        contenders = [x for x in contenders if "one product" not in x.name]
+    is_in_series = (k, directions, dim) in _SERIES and temperature is not None
+    point = Point(f"K = {k}, {directions} directions, dimension {dim}", "N", n)
     return Case(
         f"isl {n}x{k}x{directions}x{dim} {histogram}" + ("" if temperature else " auto"),
-        functools.partial(_inputs, n, k, directions, dim),
+        functools.partial(inputs, n, k, directions, dim),
         tuple(contenders),
         _work(n, k, directions, dim, histogram, automatic=temperature is None),
         # The peers' tf32 products move gap / temperature, about 15, by 5e-4 of itself.
         tolerance=0.02,
+        point=point if is_in_series else None,
+        is_huge=is_huge,
     )
 
 
@@ -61,7 +69,7 @@ def _ours(fake: Any, real: Any, directions: Any, **options: Any) -> Any:
     return gpulosses.sliced_invariant_statistical_loss(fake, real, directions=directions, **options)
 
 
-def _inputs(n: int, k: int, directions: int, dim: int) -> tuple[np.ndarray, ...]:
+def inputs(n: int, k: int, directions: int, dim: int) -> tuple[np.ndarray, ...]:
     normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     vectors = normal((directions, dim))
     units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

@@ -9,20 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 
 import gpulosses
-from benchmarks.case import OURS, Case, Contender
+from benchmarks import isl
+from benchmarks.case import OURS, Case, Contender, Point
 from benchmarks.floor import Work
 
+TITLE = "Pooled ISL"
 _TEMPERATURE = 0.1
 _NUM_FAKES = 10
+_NO_AUTOTUNING = (
+    "--xla_gpu_autotune_level=0"  # With autotuning, that peer does not compile in 60 s.
+)
 
 
 def cases(quick: bool) -> list[Case]:
     if quick:
         return [_case(128, 16, 8, with_peers=True)]
     return [
-        _case(4096, 256, 64, with_peers=True),
+        *(_case(n, 256, 64, with_peers=True) for n in (40, 4096, 40_960)),
         _case(4096, 256, 64, automatic=True),
-        *(_case(n, 256, 64) for n in (40_960, 409_600, 1_000_000)),
+        *(_case(n, 256, 64) for n in (409_600, 1_000_000)),
         _case(1_000_000, 1, 1),
     ]
 
@@ -32,10 +37,11 @@ def _case(n: int, count: int, dim: int, with_peers: bool = False, automatic: boo
     contenders = [Contender(OURS, "jax", ours, is_peer=False)]
     if with_peers:
         contenders += [
-            Contender("jax.jit, all pairs", "jax", _all_pairs_at_once),
+            Contender("jax.jit, all pairs", "jax", _all_pairs_at_once, xla_flags=_NO_AUTOTUNING),
             Contender("jax.jit, all pairs in a loop", "jax", _all_pairs_in_a_loop),
             Contender("torch.compile, all pairs", "torch", _all_pairs),
         ]
+    point = Point(f"{count} directions, dimension {dim}", "N = M", n)
     return Case(
         f"pooled {n}x{count}x{dim}" + " auto" * automatic,
         functools.partial(_inputs, n, count, dim),
@@ -43,6 +49,7 @@ def _case(n: int, count: int, dim: int, with_peers: bool = False, automatic: boo
         # A sort must write each projection and its index, and read them back.
         Work(memory_bytes=4 * 3 * n * dim + 16 * 2 * n * count, tf32_flops=6 * n * count * dim),
         tolerance=0.02,
+        point=point if count > 1 and not automatic else None,
     )
 
 
@@ -75,7 +82,5 @@ def _all_pairs_in_a_loop(fake: Any, real: Any, directions: Any) -> Any:
 
 
 def _inputs(n: int, count: int, dim: int) -> tuple[np.ndarray, ...]:
-    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    vectors = normal((count, dim))
-    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-    return 1.2 * normal((n, dim)) + 0.2, normal((n, dim)), units
+    fake, real, directions = isl.inputs(n, 1, count, dim)
+    return fake[:, 0], real, directions

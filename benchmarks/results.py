@@ -13,7 +13,7 @@ from benchmarks.case import Case, Contender
 from benchmarks.floor import floor
 
 FORMAT_VERSION = 1
-Results = dict[str, Any]
+Results = Row = dict[str, Any]
 
 _PACKAGES = {"gpulosses", "jax", "jaxlib", "liger_kernel", "optax", "torch", "triton"}
 
@@ -32,10 +32,8 @@ def new_results(jobs: int) -> Results:
 
 def make_row(
     case: Case, contender: Contender, figures: dict[str, Any], outputs: Any, our_outputs: Any
-) -> dict[str, Any]:
+) -> Row:
     row = {"case": case.name, "contender": contender.name, "is_peer": contender.is_peer, **figures}
-    if outputs is not None:
-        row["floor_us"], row["floor_unit"] = floor(case.work, row["device"]) or (None, None)
     if outputs is not None and our_outputs is not None:
         pairs = zip(outputs, our_outputs, strict=True)
         errors = [np.linalg.norm(theirs - ours) / np.linalg.norm(ours) for theirs, ours in pairs]
@@ -43,7 +41,29 @@ def make_row(
         row["agrees"] = contender.is_rough or row["difference"] <= case.tolerance
     if outputs is not None and case.truth:
         row["value_error"] = abs(float(outputs[0][0]) / case.truth() - 1)
-    return row
+    return describe(case, row)
+
+
+def describe(case: Case, row: Row) -> Row:
+    """Adds what follows from the case, and is not measured."""
+    if "error" in row:
+        return row
+    floor_us, floor_unit = floor(case.work, row["device"]) or (None, None)
+    return row | {"floor_us": floor_us, "floor_unit": floor_unit, "point": case.point}
+
+
+def devices(results: Results) -> list[str]:
+    return sorted({row["device"] for row in results["rows"] if "device" in row})
+
+
+def time_of(row: Row) -> float:
+    """Device time, or wall time where there is no GPU."""
+    return row["device_us"] or row["wall_us"]
+
+
+def fastest_peer(results: Results, case: str) -> Row | None:
+    peers = [r for r in results["rows"] if r["case"] == case and r["is_peer"] and r.get("agrees")]
+    return min(peers, key=time_of, default=None)
 
 
 def save(results: Results, path: Path) -> None:
@@ -59,31 +79,27 @@ def load(path: Path) -> Results:
 
 
 def table(results: Results) -> str:
-    """Markdown. Speed-ups compare device time, or wall time where there is no GPU."""
+    """In Markdown."""
     rows = results["rows"]
-    devices = ", ".join(sorted({row["device"] for row in rows if "device" in row}))
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     has_errors = any("value_error" in row for row in rows)
     lines = [
-        f"{devices}; {versions}; {results['date']}",
+        f"{', '.join(devices(results))}; {versions}; {results['date']}",
         "",
         "| Case | Contender | Device µs | Wall µs | Scratch MiB | Compile s | × floor "
         "| Difference | Speed-up |" + " Error |" * has_errors,
         "|---|---|--:|--:|--:|--:|--:|--:|--:|" + "--:|" * has_errors,
     ]
     for row in rows:
-        peers = [r for r in rows if r["case"] == row["case"] and r["is_peer"] and r.get("agrees")]
-        cells = [row["error"], *[""] * 6] if "error" in row else _cells(row, peers)
+        peer = fastest_peer(results, row["case"])
+        cells = [row["error"], *[""] * 6] if "error" in row else _cells(row, peer)
         if has_errors:
             cells.append(f"{row['value_error']:.0e}" if "value_error" in row else "")
         lines.append("| " + " | ".join([row["case"], row["contender"], *cells]) + " |")
     return "\n".join(lines)
 
 
-def _cells(row: dict[str, Any], peers: list[dict[str, Any]]) -> list[str]:
-    def time(row: dict[str, Any]) -> float:
-        return row["device_us"] or row["wall_us"]
-
+def _cells(row: Row, peer: Row | None) -> list[str]:
     def show(value: float | None, style: str) -> str:
         return "" if value is None else format(value, style)
 
@@ -92,7 +108,7 @@ def _cells(row: dict[str, Any], peers: list[dict[str, Any]]) -> list[str]:
         show(row["wall_us"], ",.0f"),
         show(row["scratch_bytes"] and row["scratch_bytes"] / 2**20, ",.1f"),
         show(row["compile_s"], ".1f"),
-        show(time(row) / row["floor_us"] if row["floor_us"] else None, ".1f"),
+        show(time_of(row) / row["floor_us"] if row["floor_us"] else None, ".1f"),
         show(row.get("difference") or None, ".0e") + ("" if row.get("agrees", True) else " (!)"),
-        f"{min(map(time, peers)) / time(row):.1f}" if peers and not row["is_peer"] else "",
+        f"{time_of(peer) / time_of(row):.1f}" if peer and not row["is_peer"] else "",
     ]

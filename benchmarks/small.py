@@ -10,6 +10,7 @@ import gpulosses
 from benchmarks.case import OURS, Case, Contender
 from benchmarks.floor import Work
 
+TITLE = "Small inputs"
 _INPUTS = {
     "squared_error": "scores scores",
     "l2_loss": "scores scores",

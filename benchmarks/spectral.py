@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.sparse.linalg import svds
+from scipy.sparse.linalg import LinearOperator, svds
 
 import gpulosses
-from benchmarks.case import OURS, Case, Contender
+from benchmarks.case import OURS, Case, Contender, Point
 from benchmarks.floor import Work
 
-_SIZES = [(300, 200), (1024, 1024), (4096, 4096)]
+TITLE = "Spectral norms"
+_SIZES = [(16, 16), (300, 200), (1024, 1024), (4096, 4096)]
 _KERNEL, _IMAGE = (64, 64, 3, 3), (1, 64, 32, 32)
 
 
@@ -39,7 +40,7 @@ def cases(quick: bool) -> list[Case]:
     return [
         *(_case("spectral_norm", shape, ours, *by_svd, squaring, *naive) for shape in _SIZES),
         _case("spectral_norm", (256, 128, 128), ours, squaring, *naive),
-        _case("spectral_norm", (16384, 16384), ours, lanczos, naive[1]),
+        *(_case("spectral_norm", (n, n), ours, squaring, lanczos, naive[1]) for n in (8192, 16384)),
         *(_case("power_iteration", shape, *iteration) for shape in _SIZES),
         Case(
             "operator_norm 3x3 convolution of 64x32x32",
@@ -48,7 +49,8 @@ def cases(quick: bool) -> list[Case]:
                 Contender(OURS, "jax", functools.partial(_convolution, 128), is_peer=False),
                 rough("32 steps", "jax", functools.partial(_convolution, 32)),
             ),
-            Work(memory_bytes=0),
+            # The convolution and its adjoint, in each of 128 steps.
+            Work(0, float32_instructions=2 * 128 * math.prod(_KERNEL + _IMAGE[2:])),
             tolerance=0,
             truth=_convolution_truth,
         ),
@@ -63,6 +65,7 @@ def _case(name: str, shape: tuple[int, ...], *contenders: Contender) -> Case:
         Work(memory_bytes=8 * math.prod(shape)),
         tolerance=0.01,  # For the gradient, which a gap of g makes 1 / g times as sensitive.
         truth=functools.partial(_truth, shape),
+        point=Point(name, "Shorter side", shape[1]) if len(shape) == 2 else None,
     )
 
 
@@ -77,7 +80,14 @@ def _truth(shape: tuple[int, ...]) -> float:
     if shape[-1] <= 1024:
         return np.linalg.norm(matrix, 2, axis=(-2, -1)).sum()
     options: Any = {"ncv": 64, "tol": 1e-4, "return_singular_vectors": False}  # It squares `tol`.
-    return np.asarray(svds(matrix, 1, **options)).item()
+    with jax.enable_x64():  # On the GPU, as the host would take minutes over the products.
+        wide = jnp.asarray(matrix)
+        products: Any = {
+            "matvec": lambda x: np.array(wide @ x.ravel()),
+            "rmatvec": lambda x: np.array(x.ravel() @ wide),
+        }
+        operator = LinearOperator(dtype=matrix.dtype, shape=shape, **products)
+        return np.asarray(svds(operator, 1, **options)).item()
 
 
 def _convolution_truth() -> float:

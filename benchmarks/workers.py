@@ -11,21 +11,31 @@ from typing import Any
 from benchmarks.case import Case, Contender, MakeInputs
 from benchmarks.runners import Runner
 
+Entry = tuple[Case, Contender]
 Outcome = tuple[dict[str, Any], Any]
 
 
-def run_all(
-    entries: Sequence[tuple[Case, Contender]], jobs: int, timeout: float
-) -> Iterator[Outcome]:
+def run_all(entries: Sequence[Entry], jobs: int, timeout: float) -> Iterator[Outcome]:
     """Yields each entry's figures and outputs. `jobs` compile at once; each is timed alone."""
-    for first in range(0, len(entries), jobs):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # They share the card.
+    for group in _groups(entries, jobs):
         with tempfile.TemporaryDirectory() as cache:
-            workers = [_Worker(*entry, cache) for entry in entries[first : first + jobs]]
+            workers = [_Worker(*entry, cache) for entry in group]
             deadline = time.monotonic() + timeout
             for worker in workers:
                 worker.receive(deadline, f"not compiled after {timeout:g} s")
             for worker in workers:
                 yield worker.measure(timeout)
+
+
+def _groups(entries: Sequence[Entry], jobs: int) -> list[list[Entry]]:
+    groups: list[list[Entry]] = [[]]
+    for case, contender in entries:
+        crowded = case.is_huge and any(c.is_huge and c is not case for c, _ in groups[-1])
+        if len(groups[-1]) == jobs or crowded:
+            groups.append([])
+        groups[-1].append((case, contender))
+    return groups
 
 
 class _Worker:
@@ -62,7 +72,7 @@ class _Worker:
 
 
 def _serve(pipe: Connection, make_inputs: MakeInputs, contender: Contender, cache: str) -> None:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {contender.xla_flags}".strip()
     # An empty cache, so that compile time is that of a first run.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache, str(os.getpid()))
     runner = Runner(make_inputs, contender)

@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gpulosses import spectral_norm, spectral_normalize
+from gpulosses._spectral import squaring
 from tests import kernels
 from tests.compare import assert_close, in_a_scan
 from tests.kernels import on_gpu
@@ -59,6 +60,19 @@ def test_kernel_repeats_itself_on_a_busy_gpu(mosaic):
     first, *others = (everything(x * matrices, mosaic)[0] / x for x in np.float32([1, 2, 4] * 9))
     assert_close(first, everything(matrices, "xla")[0], 1e-6)
     np.testing.assert_array_equal(others, [first] * len(others))
+
+
+def test_products_in_blocks(monkeypatch):
+    monkeypatch.setattr(squaring, "_MIN_SIDE_FOR_BLOCKS", 257)
+    check(gaussian(280, 261) + 1, gradient_tolerance=1e-4)
+
+
+@on_gpu
+def test_products_in_blocks_at_full_size():
+    rng = np.random.default_rng(0)
+    values, normal = np.linspace(0.1, 1, 8200), rng.normal(size=8200)
+    reflected = np.diag(values) - 2 * np.outer(normal, normal * values) / (normal @ normal)
+    assert_close(spectral_norm(reflected), 1, 1e-5)
 
 
 @on_gpu

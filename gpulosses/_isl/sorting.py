@@ -1,6 +1,5 @@
 """Sorts many rows at once, in the way that suits their length."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -21,11 +20,24 @@ def sort_rows(rows: Float[Array, "rows n"]) -> tuple[Float[Array, "rows n"], Int
     else:
         order = _argsort(keys)
     order = checkpoint_name(order, ORDER)
-    return jax.vmap(_permute)(rows, order), order
+    # As one row, since XLA would write out a pair of indices for each entry.
+    flat_order = order + rows.shape[1] * lax.broadcasted_iota(order.dtype, order.shape, 0)
+    return _permute(rows.ravel(), flat_order.ravel()).reshape(rows.shape), order
 
 
-def _permute(row: Array, order: Array) -> Array:
-    return row.at[order].get(mode="promise_in_bounds", unique_indices=True)
+def _permute(x: Array, order: Array) -> Array:
+    """`x[order]`, whose transpose writes each entry where a gather's would add to it.
+
+    That is over twice as fast on a GPU. A solve is JAX's one way to give both directions.
+    """
+
+    def take(x: Array) -> Array:
+        return x.at[order].get(mode="promise_in_bounds", unique_indices=True)
+
+    def put_back(x: Array) -> Array:
+        return jnp.zeros_like(x).at[order].set(x, mode="promise_in_bounds", unique_indices=True)
+
+    return lax.custom_linear_solve(put_back, x, lambda _, x: take(x), lambda _, x: put_back(x))
 
 
 def _argsort(keys: Array) -> Array:

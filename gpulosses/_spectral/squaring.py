@@ -24,6 +24,8 @@ _CAREFUL_SQUARINGS = 7
 _MAX_SMALL_SIDE = 256
 # A GPU stalls to ask whether to go on, which only large products outweigh.
 _MIN_SIDE_TO_STOP_EARLY = 2048
+# From here, copying blocks about costs less than the products that symmetry saves.
+_MIN_SIDE_FOR_BLOCKS, _NUM_BLOCKS = 8192, 4
 _HALF_SCALE = 2.0**13
 
 
@@ -118,17 +120,33 @@ def _gram(x: Float[Array, "m n"], careful: bool) -> Square:
     if x.dtype != jnp.float32 or x.size * x.shape[1] <= _MAX_SMALL_SIDE**3:
         return multiply(x.T, x)  # Pieces would not repay their launches.
     x *= _HALF_SCALE
-
-    def product(left: Array, right: Array) -> Square:
-        halves = left.astype(jnp.float16).T, right.astype(jnp.float16)
-        return jnp.matmul(*halves, preferred_element_type=jnp.float32)
-
     if not careful:
-        return product(x, x) * _HALF_SCALE**-2
+        return _symmetric_product(x) * _HALF_SCALE**-2
     high = lax.reduce_precision(x, 5, 10)  # XLA would cancel a cast to float16 and back.
     # The two mixed products are each other's transposes.
-    half = product(high, high) + product(high, 2 * (x - high))
+    half = _symmetric_product(high) + _product(high, 2 * (x - high))
     return (half + half.T) * (_HALF_SCALE**-2 / 2)
+
+
+def _product(left: Float[Array, "m a"], right: Float[Array, "m b"]) -> Float[Array, "a b"]:
+    halves = left.astype(jnp.float16).T, right.astype(jnp.float16)
+    return jnp.matmul(*halves, preferred_element_type=jnp.float32)
+
+
+def _symmetric_product(x: Float[Array, "m n"]) -> Square:
+    """`_product(x, x)`. In a large one, the blocks below the diagonal are copied from above."""
+    side = x.shape[1]
+    if side < _MIN_SIDE_FOR_BLOCKS:
+        return _product(x, x)
+    x = lax.optimization_barrier(x.astype(jnp.float16))
+    size = 64 * -(-side // (64 * _NUM_BLOCKS))
+    cuts = [slice(start, start + size) for start in range(0, side, size)]
+    columns = [_product(x[:, : cut.stop], x[:, cut]) for cut in cuts]
+
+    def block(i: int, j: int) -> Array:
+        return columns[j][cuts[i]] if i <= j else block(j, i).T
+
+    return jnp.block([[block(i, j) for j in range(len(cuts))] for i in range(len(cuts))])
 
 
 def _diagonal(square: Square) -> Float[Array, " n"]:

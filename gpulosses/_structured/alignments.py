@@ -4,6 +4,7 @@ State 2 n is the blank before label n, and state 2 n + 1 is that label. A frame 
 itself, from the one before, or from the one before that.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -70,5 +71,13 @@ def _shift(states: States, count: int, fill: float) -> States:
     return lax.pad(states, jnp.asarray(fill, states.dtype), [(0, 0, 0), (count, -count, 0)])
 
 
-def _history(step: Any, start: States, frames: Any) -> States:
-    return lax.scan(lambda *args: (step(*args),) * 2, start, frames, unroll=_UNROLL)[1]
+def _history(step: Callable[[States, Any], States], start: States, frames: Any) -> States:
+    def advance(states: States, frame: Any) -> tuple[States, States]:
+        # XLA would work out each unrolled frame afresh from the first.
+        states = lax.optimization_barrier(step(states, frame))
+        return states, states
+
+    def loop(unroll: int) -> Callable[[], States]:
+        return lambda: lax.scan(advance, start, frames, unroll=unroll)[1]
+
+    return lax.platform_dependent(cpu=loop(1), default=loop(_UNROLL))

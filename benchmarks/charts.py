@@ -1,0 +1,79 @@
+"""The report's charts."""
+
+import collections
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from benchmarks.case import OURS
+from benchmarks.results import Results, Row, time_of
+
+_BLUE, _GREY = "#1f5fbf", "#777777"
+_OTHER_COLOURS = ["#e07b00", "#2a9d55", "#c0392b", "#8e5bb5", "#8c6239", "#d45fa5", "#17a2a8"]
+
+
+def family(run: Results) -> Figure:
+    """Time against size for each series, or one line a case if there is no series."""
+    rows = [row for row in run["rows"] if "error" not in row and row.get("agrees", True)]
+    series = _grouped([row for row in rows if row.get("point")], lambda row: row["point"][0])
+    if not series:
+        return _case_by_case(rows)
+    figure = Figure((5.5 * len(series), 4.8), layout="constrained")
+    for index, (title, points) in enumerate(series.items(), start=1):
+        axes = figure.add_subplot(1, len(series), index)
+        points = sorted(points, key=lambda row: row["point"][2])
+        for label, line, style in _lines(points):
+            axes.loglog(
+                [row["point"][2] for row, _ in line], [y for _, y in line], label=label, **style
+            )
+        axes.set(title=title, xlabel=points[0]["point"][1], ylabel="µs for value and gradient")
+        axes.grid(alpha=0.2)
+        axes.legend(fontsize=8)
+    return figure
+
+
+def _case_by_case(rows: list[Row]) -> Figure:
+    figure = Figure((8, 1.2 + 0.25 * len({row["case"] for row in rows})), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="µs for value and gradient")
+    for label, line, style in _lines(rows):
+        style |= {"linestyle": "--" if label == "floor" else "none"}
+        axes.plot([x for _, x in line], [row["case"] for row, _ in line], label=label, **style)
+    axes.invert_yaxis()
+    axes.grid(alpha=0.2)
+    axes.legend()
+    return figure
+
+
+def _lines(rows: list[Row]) -> list[tuple[str, list[tuple[Row, float]], dict[str, Any]]]:
+    lines = []
+    for index, (name, own) in enumerate(_grouped(rows, lambda row: row["contender"]).items()):
+        colour = _BLUE if name == OURS else _OTHER_COLOURS[(index - 1) % len(_OTHER_COLOURS)]
+        style = {"color": colour, "marker": "o", "linewidth": 2.5 if name == OURS else 1.2}
+        style["linestyle"] = "-" if name == OURS or own[0]["is_peer"] else ":"
+        lines.append((name, [(row, time_of(row)) for row in own], style))
+    floors = {row["case"]: (row, row["floor_us"]) for row in rows if row["floor_us"]}
+    return [*lines, ("floor", list(floors.values()), {"color": "black", "linestyle": "--"})]
+
+
+def speed_ups(races: dict[str, tuple[Row, Row]]) -> Figure:
+    """Each label has our row and the fastest peer's."""
+    figure = Figure((8, 1.1 + 0.28 * len(races)), layout="constrained")
+    cards = ", ".join(sorted({ours["device"] for ours, _ in races.values()}))
+    axes = figure.add_subplot(xlabel=f"Speed-up over the fastest peer, value and gradient, {cards}")
+    ratios = [time_of(peer) / time_of(ours) for ours, peer in races.values()]
+    bars = axes.barh(list(races), ratios, color=[_BLUE if x >= 1 else _GREY for x in ratios])
+    peers = (peer["contender"] for _, peer in races.values())
+    labels = [f"{ratio:.2g}× {peer}" for ratio, peer in zip(ratios, peers, strict=True)]
+    axes.bar_label(bars, labels, padding=4, bbox={"color": "white", "pad": 0})
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.set_xlim(0, 1.45 * max(ratios, default=1))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _grouped(rows: list[Row], key: Any) -> dict[str, list[Row]]:
+    groups = collections.defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups

@@ -1,0 +1,53 @@
+"""The mean CTC loss of sequences with no padding, named by batch, frames, classes and labels."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import gpulosses
+from benchmarks.case import OURS, Case, Contender, Point
+from benchmarks.floor import Work
+
+TITLE = "CTC"
+_BATCH, _CLASSES = 32, 32
+
+
+def cases(quick: bool) -> list[Case]:
+    return [_case(*size) for size in ([(8, 2)] if quick else [(8, 2), (500, 100), (5000, 100)])]
+
+
+def _case(frames: int, length: int) -> Case:
+    contenders = (
+        Contender(OURS, "jax", functools.partial(_in_jax, gpulosses.ctc_loss), is_peer=False),
+        Contender("optax", "jax", functools.partial(_in_jax, optax.losses.ctc_loss)),
+        Contender("torch", "torch", _in_torch, library="torch"),
+    )
+    states = _BATCH * frames * (2 * length + 1)
+    return Case(
+        f"ctc {_BATCH}x{frames}x{_CLASSES}x{length}",
+        functools.partial(_inputs, frames, length),
+        contenders,
+        # Two exponentials and a logarithm for each state, in each direction.
+        Work(memory_bytes=8 * _BATCH * frames * _CLASSES, special_functions=6 * states),
+        tolerance=0.03,  # Log-probabilities in the thousands leave float32 few digits.
+        point=Point(f"CTC, {_BATCH} sequences", "Frames", frames),
+    )
+
+
+def _inputs(frames: int, length: int) -> tuple[np.ndarray, ...]:
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((_BATCH, frames, _CLASSES), np.float32)
+    return logits, rng.integers(1, _CLASSES, (_BATCH, length))
+
+
+def _in_jax(loss: Any, logits: Any, labels: Any) -> Any:
+    return loss(logits, jnp.zeros(logits.shape[:2]), labels, jnp.zeros(labels.shape)).mean()
+
+
+def _in_torch(torch: Any, logits: Any, labels: Any) -> Any:
+    lengths = [logits.shape[1]] * _BATCH, [labels.shape[1]] * _BATCH
+    log_p = logits.log_softmax(-1).transpose(0, 1)
+    return torch.nn.functional.ctc_loss(log_p, labels, *lengths, reduction="none").mean()

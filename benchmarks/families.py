@@ -1,0 +1,13 @@
+"""The families of cases. Each has one file of saved results, and one page of the report."""
+
+from benchmarks import cross_entropy, ctc, elementwise, isl, pooled, small, spectral
+
+FAMILIES = {
+    "isl": isl,
+    "pooled": pooled,
+    "elementwise": elementwise,
+    "cross_entropy": cross_entropy,
+    "ctc": ctc,
+    "spectral": spectral,
+    "small": small,
+}

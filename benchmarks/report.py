@@ -1,0 +1,136 @@
+"""Takes runs into `benchmarks/saved`, and writes the tables and charts in `docs` from that."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import results
+from benchmarks.case import OURS
+from benchmarks.families import FAMILIES
+from benchmarks.results import Results, Row
+
+ROOT = Path(__file__).parents[1]
+_NOTICE = "<!-- Written by `python -m benchmarks.report`. -->"
+_FURTHEST, _NOISE = 8, 0.05
+_HEADLINES = {
+    "Sliced ISL, 2 dimensions": "isl 16384x10x1024x2 exact",
+    "Sliced ISL, 784 dimensions": "isl 1000x10x100x784 exact",
+    "Pooled ISL": "pooled 4096x256x64",
+    "Binary cross-entropy": "2^27 float32 binary_cross_entropy",
+    "Focal loss": "2^27 float32 sigmoid_focal_loss",
+    "Spectral norm, 4096 × 4096": "spectral_norm 4096x4096",
+    "Cross-entropy, 131,072 classes": "cross-entropy 8192x131072",
+    "Linear cross-entropy": "linear cross-entropy 16384x4096x131072",
+    "CTC, 500 frames": "ctc 32x500x32x100",
+}
+
+
+def saved_path(family: str, root: Path = ROOT) -> Path:
+    return root / "benchmarks" / "saved" / f"{family}.json"
+
+
+def load_saved(root: Path = ROOT) -> dict[str, Results]:
+    paths = {family: saved_path(family, root) for family in FAMILIES}
+    return {family: results.load(path) for family, path in paths.items() if path.exists()}
+
+
+def take_in(run: Results, root: Path = ROOT) -> None:
+    """A family keeps its other rows only if they are from the same card and versions."""
+    saved = load_saved(root)
+    for name, family in FAMILIES.items():
+        cases = family.cases(quick=False)
+        if not {case.name for case in cases} & {row["case"] for row in run["rows"]}:
+            continue
+        runs = [saved[name], run] if name in saved and _comparable(saved[name], run) else [run]
+        latest = {(row["case"], row["contender"]): row for each in runs for row in each["rows"]}
+        rows = [
+            results.describe(case, latest[case.name, contender.name])
+            for case in cases
+            for contender in case.contenders
+            if (case.name, contender.name) in latest
+        ]
+        versions = runs[0]["versions"] | run["versions"]
+        results.save(run | {"versions": versions, "rows": rows}, saved_path(name, root))
+
+
+def _comparable(old: Results, new: Results) -> bool:
+    libraries = (old["versions"].keys() & new["versions"].keys()) - {"gpulosses"}
+    same_versions = all(old["versions"][name] == new["versions"][name] for name in libraries)
+    return same_versions and results.devices(old) == results.devices(new)
+
+
+def pages(saved: dict[str, Results]) -> dict[str, str]:
+    """The text of each page, by its path in `docs`."""
+    texts = {"results/summary.md": _summary(saved)}
+    for name, run in saved.items():
+        title = FAMILIES[name].TITLE
+        section = f"[Benchmarks](../benchmarks.md#{title.lower().replace(' ', '-')})"
+        texts[f"results/{name}.md"] = (
+            f"# {title}: results\n\n{section} explains the cases and the columns.\n\n"
+            f"![Device time of each contender, and the floor]({name}.png)\n\n{results.table(run)}"
+        )
+    return {path: f"{_NOTICE}\n\n{text}\n" for path, text in texts.items()}
+
+
+def write(root: Path = ROOT) -> None:
+    from benchmarks import charts  # Timing needs no matplotlib.
+
+    saved, docs = load_saved(root), root / "docs"
+    (docs / "results").mkdir(parents=True, exist_ok=True)
+    for path, text in pages(saved).items():
+        (docs / path).write_text(text, encoding="utf-8")
+    for name, run in saved.items():
+        charts.family(run).savefig(docs / "results" / f"{name}.png")
+    races = {ours["case"]: (ours, peer) for ours, peer in _races(saved) if peer}
+    headlines = {label: races[case] for label, case in _HEADLINES.items() if case in races}
+    charts.speed_ups(headlines).savefig(docs / "results" / "summary.png")
+
+
+def _races(saved: dict[str, Results]) -> list[tuple[Row, Row | None]]:
+    """Our row in each case, and that of the fastest peer."""
+    return [
+        (row, results.fastest_peer(run, row["case"]))
+        for run in saved.values()
+        for row in run["rows"]
+        if row["contender"] == OURS and "error" not in row
+    ]
+
+
+def _summary(saved: dict[str, Results]) -> str:
+    time, races = results.time_of, _races(saved)
+    ratios = [(time(ours) / time(peer), ours, peer) for ours, peer in races if peer]
+    lost = sorted((race for race in ratios if race[0] > 1 + _NOISE), key=lambda race: -race[0])
+    num_won = sum(1 / ratio > 1 + _NOISE for ratio, *_ in ratios)
+    floored = [ours for ours, _ in races if ours["floor_us"]]
+    furthest = sorted(floored, key=lambda row: -time(row) / row["floor_us"])[:_FURTHEST]
+    lines = [
+        "# Summary of the results\n",
+        "![Speed-up over the fastest peer](summary.png)\n",
+        f"Of {len(ratios)} cases with a peer, gpulosses is faster than every peer in {num_won}, "
+        f"within {_NOISE:.0%} of the fastest in {len(ratios) - num_won - len(lost)}, and slower in "
+        f"{len(lost)}. A peer that did not compile in time, or gave another answer, is left out.\n",
+        "## Where a peer is faster\n",
+        "| Case | gpulosses, µs | Fastest peer | Its µs | Our time over its |",
+        "|---|--:|---|--:|--:|",
+        *(
+            f"| {ours['case']} | {time(ours):,.1f} | {peer['contender']} | {time(peer):,.1f} "
+            f"| {ratio:.2f} |"
+            for ratio, ours, peer in lost
+        ),
+        "\n## Furthest from the floor\n",
+        "| Case | gpulosses, µs | Floor, µs | × floor |",
+        "|---|--:|--:|--:|",
+        *(
+            f"| {row['case']} | {time(row):,.0f} | {row['floor_us']:,.1f} "
+            f"| {time(row) / row['floor_us']:.0f} |"
+            for row in furthest
+        ),
+    ]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    parser.add_argument("runs", nargs="*", type=Path, metavar="RUN", help="a run's `--output`")
+    for path in parser.parse_args().runs:
+        take_in(results.load(path))
+    write()
