@@ -162,7 +162,7 @@ def scaled_losses(
         if moving([d_logits]):
             products = gradient.astype(losses.dtype) * d_logits.astype(losses.dtype)
             terms.append(jnp.sum(products, axis=-1))
-        change = _masked(labels != SKIPPED, sum(terms[1:], terms[0]))
+        change = _masked(vary_with(labels, losses) != SKIPPED, sum(terms[1:], terms[0]))
         return total(times(scales, losses)), total(change)
 
     function.defjvp(jvp, symbolic_zeros=True)

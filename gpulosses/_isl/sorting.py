@@ -1,12 +1,21 @@
 """Sorts many rows at once, in the way that suits their length."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from gpulosses._core.derivatives import vary_with
+
 # On a GPU, XLA gives a long row one block of threads, so a few such rows leave the card idle.
 _LONG_ROW = 2**15
+_PERMUTATION: Any = {
+    "mode": "promise_in_bounds",
+    "unique_indices": True,
+    "wrap_negative_indices": False,
+}
 ORDER = "gpulosses_sort_order"  # For `jax.checkpoint` policies.
 
 
@@ -22,7 +31,7 @@ def sort_rows(rows: Float[Array, "rows n"]) -> tuple[Float[Array, "rows n"], Int
     order = checkpoint_name(order, ORDER)
     # As one row, since XLA would write out a pair of indices for each entry.
     flat_order = order + rows.shape[1] * lax.broadcasted_iota(order.dtype, order.shape, 0)
-    return _permute(rows.ravel(), flat_order.ravel()).reshape(rows.shape), order
+    return _permute(rows.ravel(), vary_with(flat_order, rows).ravel()).reshape(rows.shape), order
 
 
 def _permute(x: Array, order: Array) -> Array:
@@ -32,10 +41,10 @@ def _permute(x: Array, order: Array) -> Array:
     """
 
     def take(x: Array) -> Array:
-        return x.at[order].get(mode="promise_in_bounds", unique_indices=True)
+        return x.at[order].get(**_PERMUTATION)
 
     def put_back(x: Array) -> Array:
-        return jnp.zeros_like(x).at[order].set(x, mode="promise_in_bounds", unique_indices=True)
+        return jnp.zeros_like(x).at[order].set(x, **_PERMUTATION)
 
     return lax.custom_linear_solve(put_back, x, lambda _, x: take(x), lambda _, x: put_back(x))
 
