@@ -112,6 +112,8 @@ def _forward(
     # A gather's gradient would add repeated labels in any order. The product must not round.
     hot = one_hot(labels, num_classes).astype(x.dtype)
     of_labels = jnp.einsum("btk,bnk->tbn", log_p, hot, precision="highest")
+    # XLA's GPU compiler can crash when it fuses the interleaving's transpose into a product.
+    of_labels = lax.optimization_barrier(of_labels)
     emissions = _interleave(log_p[..., blank].T[..., None], of_labels)
 
     zeros = jnp.zeros_like(of_labels[0])
