@@ -63,10 +63,10 @@ def speed_ups(races: dict[str, tuple[Row, Row]]) -> Figure:
     ratios = [time_of(peer) / time_of(ours) for ours, peer in races.values()]
     bars = axes.barh(list(races), ratios, color=[_BLUE if x >= 1 else _GREY for x in ratios])
     peers = (peer["contender"] for _, peer in races.values())
-    labels = [f"{ratio:.2g}× {peer}" for ratio, peer in zip(ratios, peers, strict=True)]
+    labels = [f"{ratio:.2g}× ({peer})" for ratio, peer in zip(ratios, peers, strict=True)]
     axes.bar_label(bars, labels, padding=4, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set_xlim(0, 1.45 * max(ratios, default=1))
+    axes.set_xlim(0, 1.5 * max(ratios, default=1))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     return figure

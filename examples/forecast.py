@@ -94,11 +94,15 @@ def plot(draws: np.ndarray, truth: np.ndarray, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.forecast", description=__doc__)
+    parser.add_argument("--steps", type=int, default=1000, help="(default: 1000)")
     parser.add_argument("--output", type=Path, default=Path("outputs/forecast.png"))
-    path = parser.parse_args().output
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    path = args.output
     path.parent.mkdir(parents=True, exist_ok=True)
     (past, recent), (targets, truth) = (np.split(x, [-HELD_OUT_MONTHS]) for x in load())
-    model, history = train(past, targets, steps=1000)
+    model, history = train(past, targets, args.steps)
     draws = np.asarray(model(jnp.asarray(recent), 1000, jax.random.key(1)))
 
     centre = np.asarray(model.centre)

@@ -83,10 +83,14 @@ def plot(samples: dict[str, np.ndarray], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.heavy_tails", description=__doc__)
+    parser.add_argument("--steps", type=int, default=2000, help="(default: 2000)")
     parser.add_argument("--output", type=Path, default=Path("outputs/heavy_tails.png"))
-    path = parser.parse_args().output
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    path = args.output
     path.parent.mkdir(parents=True, exist_ok=True)
-    samples = compare(steps=2000)
+    samples = compare(args.steps)
     for name, values in samples.items():
         low, middle, high = np.quantile(values, [0.99, 0.999, 0.9999])
         print(f"{name}: percentiles 99, 99.9 and 99.99 are {low:.1f}, {middle:.1f} and {high:.1f}")

@@ -83,9 +83,12 @@ def plot(products: dict[str, np.ndarray], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.lipschitz", description=__doc__)
+    parser.add_argument("--steps", type=int, default=2000, help="(default: 2000)")
     parser.add_argument("--output", type=Path, default=Path("outputs/lipschitz.png"))
     args = parser.parse_args()
-    products = train(2000)
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    products = train(args.steps)
     print(f"Product of the norms by SVD: {products['SVD'][-1]:.4f} at the end")
     for name in "gpulosses", "10 naive steps":
         print(f"{name}: largest error {np.max(abs(products[name] / products['SVD'] - 1)):.1e}")

@@ -27,10 +27,11 @@ class SpectralNorm(UnitNormLayer):
         key: needed for a convolution, for the starting vector of `operator_norm`.
         num_steps: those of `operator_norm`, for a convolution.
 
-    >>> import equinox as eqx, gpulosses, jax
-    >>> layer = gpulosses.nn.SpectralNorm(eqx.nn.Linear(5, 3, key=jax.random.key(0)))
-    >>> print(f"{gpulosses.spectral_norm(layer.normalized().weight):.4f}")
-    1.0000
+    Examples:
+        >>> import equinox as eqx, gpulosses, jax
+        >>> layer = gpulosses.nn.SpectralNorm(eqx.nn.Linear(5, 3, key=jax.random.key(0)))
+        >>> print(f"{gpulosses.spectral_norm(layer.normalized().weight):.4f}")
+        1.0000
     """
 
     # Users' checkpoints hold these leaves, in this order.

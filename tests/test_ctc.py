@@ -47,3 +47,16 @@ def test_sum_over_every_alignment():
     )
     args = logits[None], np.zeros((1, 5)), np.array([[1, 1, 2]]), np.zeros((1, 3))
     assert_close(gpulosses.ctc_loss(*args, log_epsilon=-np.inf)[0], -np.log(total), 1e-6)
+
+
+def test_states_that_cannot_be_reached():
+    def loss(logits, labels, **options):
+        pads = np.zeros((1, len(logits))), np.zeros((1, 2))
+        return gpulosses.ctc_loss(logits[None], pads[0], labels[None], pads[1], **options)[0]
+
+    logits, labels = np.random.default_rng(0).normal(size=(4, 3)), np.array([1, 2])
+    low, lowest = logits.copy(), logits.copy()
+    low[:2, 0], lowest[:2, 0] = -1e9, np.finfo(np.float32).min
+    step = jax.jit(jax.value_and_grad(loss))
+    assert_close(step(lowest, labels), step(low, labels), 1e-6)
+    assert step(logits[:1], labels, log_epsilon=-np.inf)[0] == np.inf

@@ -214,7 +214,7 @@ def test_rank_test_of_a_sharded_batch():
         assert_close(tests(*put(mesh, [P("batch")] * 2, (fake, real))), tests(fake, real))
 
 
-@pytest.mark.parametrize("spec", [P("batch"), P(None, "batch")], ids=["rows", "columns"])
+@pytest.mark.parametrize("spec", [P("batch"), P(None, "batch"), P()], ids=str)
 def test_layer_with_a_sharded_weight(spec):
     layer = gpulosses.nn.SpectralNorm(eqx.nn.Linear(8, 4, use_bias=False, key=jax.random.key(0)))
 

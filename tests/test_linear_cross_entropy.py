@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gpulosses import linear_softmax_cross_entropy as linear
+from gpulosses._categorical.linear_blocks import _Tiling
 from tests import kernels
 from tests.compare import assert_close, in_a_scan, in_float64
 from tests.test_cross_entropy import draw, textbook, with_gradients
@@ -171,3 +172,14 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             linear(**{"features": features, "kernel": kernel, "labels": labels} | changes)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1000,), (5, 7), (300, 2), (3, 11, 4)], ids=str)
+def test_blocks_hold_every_example_once(shape):
+    examples = np.arange(1, 1 + np.prod(shape), dtype=np.int32).reshape(shape)
+    for most in 1, 6, 300, 2000:
+        tiling = _Tiling(shape, most)
+        blocks = tiling.split(jnp.asarray(examples), 0)
+        assert blocks[0].size <= most and np.count_nonzero(blocks) == examples.size
+        assert blocks.size < 1.5 * examples.size
+        np.testing.assert_array_equal(tiling.join(blocks), examples)

@@ -104,8 +104,46 @@ def test_weight_sharded_along_the_batch_axis():
 
 def test_each_device_runs_the_kernel(kernel_support):
     args = arguments(num_classes=8192)
-    sharded = put(mesh_of(AXIS_TYPES[1], batch=2, classes=2), SPECS, args)
-    assert kernels.count(jax.grad(mapped()), *args) == kernels.count(jax.grad(loss), *sharded) == 1
+    assert kernels.count(jax.grad(mapped()), *args) == 1
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("spec", [P("rows", "columns"), P(None, ("rows", "columns"))], ids=str)
+def test_examples_sharded_along_any_axis_are_not_gathered(spec, axis_type):
+    def mean(features, kernel, labels):
+        options = {"reduction": "mean", "block_size": 64}
+        return gpulosses.linear_softmax_cross_entropy(features, kernel, labels, **options)
+
+    features = np.random.default_rng(0).normal(size=(8, 64, 6)).astype(np.float32)
+    args = features, features[0, :6, :3], features[..., :3].argmax(-1)
+    sharded = put(mesh_of(axis_type, rows=2, columns=2), [spec, P(), spec], args)
+    step = quickly(jax.value_and_grad(mean, (0, 1)))
+    compiled = step.lower(*sharded).compile()
+    assert_close(compiled(*sharded), step(*args), 1e-5)
+    assert max(size for _, size in exchanged(compiled)) == 6 * 3
+
+
+def test_explicit_axes_under_vmap_and_beside_manual_ones():
+    args, mesh = arguments(), mesh_of(AXIS_TYPES[1], batch=2, classes=2)
+    total = functools.partial(loss, reduction="sum")
+    each = jax.vmap(total, (0, None, None, 0, None, 0))
+    by_batch = tuple(spec if spec == P("batch") else P() for spec in SPECS)
+    partly_manual = jax.shard_map(
+        functools.partial(total, axis_name="batch"),
+        mesh=mesh,
+        in_specs=by_batch,
+        out_specs=P(),
+        axis_names={"batch"},
+    )
+    expected = with_gradients(total)(*args)
+    with jax.set_mesh(mesh):
+        for function, specs in (lambda *args: each(*args).sum(), SPECS), (partly_manual, by_batch):
+            assert_close(with_gradients(function)(*put(mesh, specs, args)), expected, 1e-5)
+
+
+def test_one_axis_cannot_split_both_examples_and_classes():
+    with pytest.raises(ValueError, match="share an axis"):
+        loss(*arguments(), axis_name=("hosts", "cards"), class_axis_name="cards")
 
 
 def test_kernel_on_parts_of_the_vocabulary(mosaic):

@@ -56,10 +56,12 @@ def softmax_cross_entropy_with_integer_labels(
         axis_name: inside `jax.shard_map`, the axis of devices that a sum or mean also covers.
         implementation: `"xla"`, `"mosaic"`, or `None` for the fastest that can run.
 
-    >>> import gpulosses
-    >>> loss = gpulosses.softmax_cross_entropy_with_integer_labels
-    >>> print(f"{loss([[1e8, 1e8], [0, 1]], [0, -100], ignore_index=-100, reduction='mean'):.6f}")
-    0.693147
+    Examples:
+        >>> import gpulosses
+        >>> loss = gpulosses.softmax_cross_entropy_with_integer_labels
+        >>> mean = loss([[1e8, 1e8], [0, 1]], [0, -100], ignore_index=-100, reduction="mean")
+        >>> print(f"{mean:.6f}")
+        0.693147
     """
     if isinstance(axis, tuple | list):
         # Outside `jit`, so that where the axes were cannot change the order of an eager sum.

@@ -1,6 +1,5 @@
-"""A projection and its softmax cross-entropy together: the arguments, and their sharding."""
+"""A projection and its softmax cross-entropy together, without ever holding all the logits."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from gpulosses._categorical.cross_entropy_rows import SKIPPED
 from gpulosses._categorical.linear_blocks import Batch, Sweep
 from gpulosses._core import devices
 from gpulosses._core.axes import labelled_rows
-from gpulosses._core.devices import AxisName, sum_across
+from gpulosses._core.devices import AxisName
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.entry import FRACTION, NON_NEGATIVE, compiled
 from gpulosses._core.examples import Reduction
@@ -23,7 +22,7 @@ from gpulosses._core.inputs import (
     fit,
     matmul_precision,
 )
-from gpulosses._core.meshes import explicit_mesh, on_each_shard, spec_of
+from gpulosses._core.meshes import partitioned_by_xla, row_template, spec_of
 from gpulosses._core.numerics import poison
 
 # Each block also rewrites the kernel's whole gradient, which only tall blocks outweigh.
@@ -66,10 +65,11 @@ def linear_softmax_cross_entropy(
             is largest.
         implementation: `"xla"`, which allows forward mode, `"mosaic"`, or `None` for the fastest.
 
-    >>> import gpulosses, numpy as np
-    >>> loss = gpulosses.linear_softmax_cross_entropy(np.ones((5, 3)), np.ones((3, 2)), [0] * 5)
-    >>> print(f"{loss.mean():.6f}")
-    0.693147
+    Examples:
+        >>> import gpulosses, numpy as np
+        >>> loss = gpulosses.linear_softmax_cross_entropy(np.ones((5, 3)), np.ones((3, 2)), [0] * 5)
+        >>> print(f"{loss.mean():.6f}")
+        0.693147
     """
     extras = ignore_index, unless_zero(label_smoothing), unless_zero(z_loss), weights
     static = reduction, axis_name, class_axis_name, block_size, implementation
@@ -93,12 +93,17 @@ def _linear(
     block_size: int | None,
     implementation: Implementation,
 ) -> Array:
+    if set(jax.tree.leaves(axis_name)) & set(jax.tree.leaves(class_axis_name)):
+        raise ValueError(
+            f"`axis_name={axis_name!r}` and `class_axis_name={class_axis_name!r}` share an axis, "
+            "along which no device would have a whole row. Gather the kernel along it first."
+        )
     features, kernel, bias, dtype = _operands(features, kernel, bias)
     shape, num_classes = features.shape[:-1], kernel.shape[1]
     where = None if where is None else fit("where", where, shape, bool)
     # The logits are never made. This has their type.
     logits_shape = (*shape, num_classes * devices.count(class_axis_name))
-    template = jnp.broadcast_to(features.sum(-1, dtype, keepdims=True), logits_shape)
+    template = jnp.broadcast_to(row_template(features).astype(dtype)[..., None], logits_shape)
     rows, labels, bad = labelled_rows(
         "features @ kernel",
         template,
@@ -119,7 +124,8 @@ def _linear(
     def scaled(scales: Array) -> Array:
         options = fit_options(rows.ones, label_smoothing, z_loss)
         batch = Batch(rows.hide(features), labels, poison(scales, bad), options)
-        return _on_explicit_shards(sweep, kernel, bias, batch)
+        result_spec = jax.P() if is_summed else jax.P(*spec_of(rows.ones))
+        return partitioned_by_xla(sweep, result_spec, kernel, bias, batch)
 
     return rows.reduce_with(scaled) if is_summed else rows.reduce(scaled(rows.ones))
 
@@ -145,24 +151,3 @@ def _operands(
         None if bias is None else fit("bias", bias, kernel.shape[1:], dtype),
         dtype,
     )
-
-
-def _on_explicit_shards(sweep: Sweep, kernel: Array, bias: Array | None, batch: Batch) -> Array:
-    """The types say where the examples and the classes are, so each device can take its own."""
-    mesh = explicit_mesh(kernel, bias, batch)
-    if mesh is None:
-        return sweep(kernel, bias, batch)
-    examples = spec_of(batch.features)[:-1]
-    example_axes = tuple(jax.tree.leaves(examples))
-    # A weight that is sharded along the batch's axes is gathered, as in any layer.
-    class_axes = tuple(a for a in jax.tree.leaves(spec_of(kernel)[1]) if a not in example_axes)
-    if class_axes and sweep.class_axis_name is not None:
-        raise ValueError("With `class_axis_name`, the kernel cannot be sharded further by class.")
-    sweep = dataclasses.replace(sweep, class_axis_name=class_axes or sweep.class_axis_name)
-
-    def on_device(*arguments: Any) -> Array:
-        return sum_across(sweep(*arguments), example_axes if sweep.is_summed else None)
-
-    specs = jax.P(None, class_axes), jax.P(class_axes), jax.P(*examples)
-    result_spec = jax.P() if sweep.is_summed else jax.P(*examples)
-    return on_each_shard(on_device, mesh, specs, result_spec)(kernel, bias, batch)

@@ -1,6 +1,9 @@
 """Goes through the examples of the linear cross-entropy a block at a time, with its custom VJP."""
 
 import dataclasses
+import itertools
+import math
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -26,23 +29,43 @@ class Batch(NamedTuple):
     options: Options
 
 
-def _in_blocks(batch: Batch, most: int) -> Batch:
-    """Reshapes to `(blocks, examples)`, with skipped examples as padding.
+class _Tiling:
+    """Deals the examples out in turn to equal blocks, which keep their axes.
 
-    The examples are dealt out in turn, so a sharded batch gives each device part of each block.
+    However the batch is sharded, each device then has its part of every block.
     """
-    count, rank = batch.labels.size, batch.labels.ndim
-    num_blocks = -(-count // most)
-    # Tensor cores work in multiples of 8.
-    size = count if num_blocks == 1 else min(most, 8 * -(-count // (8 * num_blocks)))
 
-    def split(x: Array) -> Array:
-        flat, fill = x.reshape(count, *x.shape[rank:]), SKIPPED if x is batch.labels else 0
-        padding = [(0, num_blocks * size - count)] + [(0, 0)] * (flat.ndim - 1)
-        padded = jnp.pad(flat, padding, constant_values=fill)
-        return padded.reshape(size, num_blocks, *flat.shape[1:]).swapaxes(0, 1)
+    def __init__(self, shape: tuple[int, ...], most: int) -> None:
+        sizes = list(shape)
+        while (total := math.prod(sizes)) > most:
+            longest = max(sizes)
+            sizes[sizes.index(longest)] = max(-(-longest // 2), most // (total // longest))
+        self._shape = shape
+        self._counts = [-(-length // size) for length, size in zip(shape, sizes, strict=True)]
+        self._sizes = list(map(_least_size, shape, self._counts, sizes))
 
-    return jax.tree.map(split, batch)
+    def split(self, x: Array, fill: int) -> Array:
+        """To `(blocks, *examples, ...)`, with `fill` as padding."""
+        rank, pairs = len(self._shape), list(zip(self._sizes, self._counts, strict=True))
+        rest = x.shape[rank:]
+        padded = (*map(math.prod, pairs), *rest)
+        padding = [(0, new - old, 0) for new, old in zip(padded, x.shape, strict=True)]
+        x = lax.pad(x, jnp.asarray(fill, x.dtype), padding)
+        x = x.reshape((*itertools.chain(*pairs), *rest))
+        x = jnp.moveaxis(x, range(1, 2 * rank, 2), range(rank))
+        return x.reshape(math.prod(self._counts), *self._sizes, *rest)
+
+    def join(self, losses: Array) -> Array:
+        rank = len(self._shape)
+        losses = losses.reshape((*self._counts, *self._sizes))
+        losses = jnp.moveaxis(losses, range(rank), range(1, 2 * rank, 2))
+        padded = losses.reshape(tuple(map(operator.mul, self._sizes, self._counts)))
+        return padded[tuple(map(slice, self._shape))]
+
+
+def _least_size(length: int, count: int, most: int) -> int:
+    multiple = 8 if most >= 256 and count > 1 else 1  # Tensor cores work in multiples of 8.
+    return min(most, multiple * -(-length // (multiple * count)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,23 +79,26 @@ class Sweep:
     class_axis_name: AxisName
 
     def __call__(self, kernel: Array, bias: Array | None, batch: Batch) -> Array:
-        arguments = kernel, bias, _in_blocks(batch, self.block_size)
+        tiling = _Tiling(batch.labels.shape, self.block_size)
+        blocks = jax.tree.map(lambda x: tiling.split(x, SKIPPED if x is batch.labels else 0), batch)
+        arguments = kernel, bias, blocks
         arguments = jax.tree.map(lambda x: vary_with(x, *jax.tree.leaves(arguments)), arguments)
         losses = (_by_autodiff if self.implementation == "xla" else _loss)(self, *arguments)
-        if not self.is_summed:
-            losses = losses.T.ravel()[: batch.labels.size].reshape(batch.labels.shape)
-        return sum_across(losses, self.class_axis_name)
+        # With the classes on several devices, `Evaluator` gives the losses to one of them.
+        return sum_across(losses if self.is_summed else tiling.join(losses), self.class_axis_name)
 
     def evaluator(self, gradient_dtype: Any, in_one_pass: bool) -> Evaluator:
         return Evaluator(self.implementation, gradient_dtype, in_one_pass, self.class_axis_name)
 
-    def multiply(self, left: Array, right: Array) -> Array:
+    def multiply(self, left: Array, right: Array, axes: Any = 1) -> Array:
         dtype = compute_dtype(left, right)
-        return jnp.matmul(left, right, precision=self.precision, preferred_element_type=dtype)
+        return jnp.tensordot(
+            left, right, axes, precision=self.precision, preferred_element_type=dtype
+        )
 
     def logits(self, kernel: Array, bias: Array | None, block: Batch) -> Array:
         product = self.multiply(block.features.astype(kernel.dtype), kernel)
-        return product if bias is None else product + bias[None]
+        return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
 
     def losses(self, kernel: Array, bias: Array | None, blocks: Batch) -> Array:
         def of_block(block: Batch) -> Array:
@@ -99,14 +125,16 @@ class Sweep:
             losses, option_slopes, d_logits = evaluator(logits, labels, lifts, options)
             d_features, d_offsets = self.multiply(d_logits, kernel.T), d_logits.astype(dtype)
             if is_float16:
-                d_features *= scales[:, None] / _FLOAT16_LIFT
-                shares = scales[:, None] / unit
+                d_features *= scales[..., None] / _FLOAT16_LIFT
+                shares = scales[..., None] / unit
                 features = (features.astype(dtype) * shares).astype(kernel.dtype)
                 d_offsets *= shares
             else:
                 d_features = d_features.astype(kernel.dtype)
-            d_bias = None if bias is None else jnp.sum(d_offsets, axis=0)
-            sums = jax.tree.map(jnp.add, sums, (self.multiply(features.T, d_logits), d_bias))
+            examples = tuple(range(labels.ndim))
+            d_bias = None if bias is None else jnp.sum(d_offsets, examples)
+            d_kernel = self.multiply(features, d_logits, (examples, examples))
+            sums = jax.tree.map(jnp.add, sums, (d_kernel, d_bias))
             return sums, (d_features, losses, jax.tree.map(lambda x: scales * x, option_slopes))
 
         zeros = jax.tree.map(lambda x: jnp.zeros_like(x, dtype), (kernel, bias))

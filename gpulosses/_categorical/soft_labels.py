@@ -32,9 +32,10 @@ def softmax_cross_entropy(
     A `where` of the logits' rank masks classes, and one of lower rank masks examples. As in
     optax, the labels may be any weights.
 
-    >>> import gpulosses
-    >>> print(f"{gpulosses.softmax_cross_entropy([0.0, 1.0, -float('inf')], [0, 1, 0]):.6f}")
-    0.313262
+    Examples:
+        >>> import gpulosses
+        >>> print(f"{gpulosses.softmax_cross_entropy([0.0, 1.0, -float('inf')], [0, 1, 0]):.6f}")
+        0.313262
     """
     rows, law, y = _softmax_and_labels(logits, labels, axis, where, weights, reduction, axis_name)
     return rows.reduce(_cross_entropy(rows, law, y))

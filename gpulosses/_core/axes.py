@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike
 from gpulosses._core.devices import AxisName
 from gpulosses._core.examples import Examples, Reduction
 from gpulosses._core.inputs import as_floats, as_integers, fit, like
+from gpulosses._core.meshes import row_template
 
 Axis = int | tuple[int, ...] | None
 
@@ -76,7 +77,7 @@ class Rows(Examples):
             given = jnp.array(where, bool, ndmin=template.ndim)
             occupied = jnp.broadcast_to(to_last(given, axis).any(-1), self.entries.shape[:-1])
             keep = occupied if keep is None else keep & occupied
-        super().__init__(to_last(template, axis).sum(-1), keep, weights, reduction, axis_name)
+        super().__init__(row_template(to_last(template, axis)), keep, weights, reduction, axis_name)
 
     def take(self, x: Array, fill: float = 0) -> Array:
         """An input as rows, with `fill` for its masked entries and 0 throughout masked rows."""
@@ -110,7 +111,7 @@ def labelled_rows(
     """The examples, their labels, and which are outside the classes. Those become 0."""
     labels = as_integers("labels", labels)
     by_row = to_last(scores, axis)
-    labels = like(by_row.sum(-1).astype(labels.dtype), "labels", labels)
+    labels = like(row_template(by_row).astype(labels.dtype), "labels", labels)
     keep = None if ignore_index is None else labels != as_integers("ignore_index", ignore_index)
     rows = Rows(scores, axis, entry_mask(where, scores, axis), weights, reduction, axis_name, keep)
     if by_row.shape[-1] == 0:

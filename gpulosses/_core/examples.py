@@ -71,9 +71,9 @@ class Examples:
     def reduce_with(self, scaled_sum: Callable[[Array], Array]) -> Array:
         """A sum or mean, by a function that sums the losses times the scales that it is given."""
         weights = self.ones if self.weights is None else self.weights
-        return self.reduce_weighted(lambda scale: scaled_sum(weights * scale))
+        return self.reduce_with_one_scale(lambda scale: scaled_sum(weights * scale))
 
-    def reduce_weighted(self, scaled_sum: Callable[[Array], Array]) -> Array:
+    def reduce_with_one_scale(self, scaled_sum: Callable[[Array], Array]) -> Array:
         """`reduce_with`, for a function that applies the weights itself, and takes one scale."""
         if self._reduction == "sum":
             return self._sum(scaled_sum(jnp.ones((), self._dtype)))

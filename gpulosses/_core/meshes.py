@@ -28,13 +28,20 @@ def spec_of(x: Array) -> tuple[Any, ...]:
 def in_mesh_of(*arrays: Any) -> contextlib.AbstractContextManager[Any]:
     """Without `jax.set_mesh`, some operations on sharded arrays cannot be transposed."""
     mesh = explicit_mesh(*arrays)
-    return contextlib.nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
 
 
 def gathered(x: Array) -> Array:
     """Whole on every device."""
     mesh = explicit_mesh(x)
     return x if mesh is None else jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
+
+
+def row_template(x: Array) -> Array:
+    """Has the shape, dtype and sharding of x without its last axis. Use nothing else of it."""
+    return jnp.sum(x, axis=-1)
 
 
 def broadcast_like(x: Array, template: Array) -> Array:
@@ -52,23 +59,9 @@ def broadcast_like(x: Array, template: Array) -> Array:
 
 def partitioned_by_xla(function: Callable[..., R], result_specs: Any, *arrays: Any) -> R:
     """Calls `function` as on a mesh of `Auto` axes, where any operation can be partitioned."""
-    if (mesh := explicit_mesh(arrays)) is None:
+    if not any(any(spec_of(x)) for x in jax.tree.leaves(arrays)):
         return function(*arrays)
-    shardings = _shardings(mesh, result_specs)
+    mesh = explicit_mesh(arrays)
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), result_specs)
     auto: Any = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
     return auto(*arrays)
-
-
-def on_each_shard(
-    function: Callable[..., R], mesh: Any, specs: tuple[Any, ...], result_specs: Any
-) -> Callable[..., R]:
-    """`jax.shard_map` over the `Explicit` axes, which first moves each argument to its spec."""
-    axes = frozenset(mesh.explicit_axes)
-    mapped = jax.shard_map(
-        function, mesh=mesh, in_specs=specs, out_specs=result_specs, axis_names=axes
-    )
-    return lambda *arrays: mapped(*jax.sharding.reshard(arrays, _shardings(mesh, specs)))
-
-
-def _shardings(mesh: Any, specs: Any) -> Any:
-    return jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)

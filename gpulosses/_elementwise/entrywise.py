@@ -62,7 +62,9 @@ def entrywise(
     if not twins.may_use_kernel():
         return loss(x, *others, reduction=reduction, axis_name=axis_name)
     scaled_sum = _through_kernel(loss, twins)
-    return examples.reduce_weighted(lambda scale: scaled_sum(vary_with(x, *others), *others, scale))
+    return examples.reduce_with_one_scale(
+        lambda scale: scaled_sum(vary_with(x, *others), *others, scale)
+    )
 
 
 def present(**optional: ArrayLike | None) -> dict[str, ArrayLike]:

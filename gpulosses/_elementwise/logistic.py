@@ -39,9 +39,10 @@ def sigmoid_binary_cross_entropy(
     w is `positive_weight`, which is PyTorch's `pos_weight`: a scalar, or one for each class on the
     last axis. Unlike `weights`, it does not enter the denominator of a mean.
 
-    >>> import gpulosses
-    >>> print(gpulosses.sigmoid_binary_cross_entropy([float("inf"), -30.0], [1, 1]))
-    [ 0. 30.]
+    Examples:
+        >>> import gpulosses
+        >>> print(gpulosses.sigmoid_binary_cross_entropy([float("inf"), -30.0], [1, 1]))
+        [ 0. 30.]
     """
 
     def formula(x: Array, y: Array, positive_weight: Array | None = None) -> Array:

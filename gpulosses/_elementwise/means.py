@@ -54,9 +54,10 @@ def root_mean_squared_error(
 ) -> Float[Array, ""]:
     """The root of `mean_squared_error`, right at any scale, with gradient 0 at a perfect fit.
 
-    >>> import gpulosses
-    >>> print(f"{gpulosses.root_mean_squared_error([1e-25, 7e-25], [0.0, 0.0]):.3g}")
-    5e-25
+    Examples:
+        >>> import gpulosses
+        >>> print(f"{gpulosses.root_mean_squared_error([1e-25, 7e-25], [0.0, 0.0]):.3g}")
+        5e-25
     """
     return _root_mean_square(axis_name, *_terms(predictions, targets, where, weights, axis_name))
 

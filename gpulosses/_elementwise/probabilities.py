@@ -44,9 +44,10 @@ def binary_cross_entropy(
         axis_name: inside `jax.shard_map`, the axis of devices that a sum or mean also covers.
         implementation: `"xla"`, `"mosaic"`, or `None` for the fastest that can run.
 
-    >>> import gpulosses
-    >>> print(gpulosses.binary_cross_entropy([1.0, 0.0], [1, 1]))
-    [  0. 100.]
+    Examples:
+        >>> import gpulosses
+        >>> print(gpulosses.binary_cross_entropy([1.0, 0.0], [1, 1]))
+        [  0. 100.]
     """
     inputs = {"probabilities": probabilities, "labels": labels}
     floors = {"log_floor": log_floor, "gradient_floor": floor_for(probabilities, gradient_floor)}

@@ -28,9 +28,11 @@ def squared_error(
 ) -> Array:
     """`(predictions - targets)²`, for inputs of one shape. Without targets, they are 0.
 
-    >>> import gpulosses
-    >>> print(gpulosses.squared_error([1.0, 5.0, 3.0], where=[True, False, True], reduction="mean"))
-    5.0
+    Examples:
+        >>> import gpulosses
+        >>> where = [True, False, True]
+        >>> print(gpulosses.squared_error([1.0, 5.0, 3.0], where=where, reduction="mean"))
+        5.0
     """
     check_same_shape(predictions=predictions, targets=targets)
     errors, examples = _errors(predictions, targets, where, weights, reduction, axis_name)
@@ -81,9 +83,10 @@ def huber_loss(
 ) -> Array:
     """`e² / 2` for an error e up to `delta` in size, and `delta (|e| - delta / 2)` beyond.
 
-    >>> import gpulosses
-    >>> print(gpulosses.huber_loss([0.5, 3.0], [0.0, 0.0]))
-    [0.125 2.5  ]
+    Examples:
+        >>> import gpulosses
+        >>> print(gpulosses.huber_loss([0.5, 3.0], [0.0, 0.0]))
+        [0.125 2.5  ]
     """
     errors, examples = _errors(predictions, targets, where, weights, reduction, axis_name)
     return examples.apply(_huber, errors, like(errors, "delta", delta))

@@ -29,11 +29,12 @@ def rank_density(
     Returns:
         The density, which is NaN for a negative weight or `pdf`, or a `cdf` outside [0, 1].
 
-    >>> import jax.numpy as jnp, gpulosses
-    >>> x = jnp.array([0.0, 0.5, 1.0])  # The fakes are uniform on [0, 1].
-    >>> density = gpulosses.rank_density(jnp.array([1, 3]), cdf=x, pdf=1.0)
-    >>> print(*(f"{p:.2f}" for p in density))
-    0.50 1.00 1.50
+    Examples:
+        >>> import jax.numpy as jnp, gpulosses
+        >>> x = jnp.array([0.0, 0.5, 1.0])  # The fakes are uniform on [0, 1].
+        >>> density = gpulosses.rank_density(jnp.array([1, 3]), cdf=x, pdf=1.0)
+        >>> print(*(f"{p:.2f}" for p in density))
+        0.50 1.00 1.50
     """
     histogram, cdf, pdf = (
         as_real_array(name, value)

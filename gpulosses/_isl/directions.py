@@ -23,9 +23,10 @@ def random_directions(
     Returns:
         One direction a row, in JAX's default float dtype.
 
-    >>> import jax, gpulosses
-    >>> gpulosses.random_directions(jax.random.key(0), 100, 784).shape
-    (100, 784)
+    Examples:
+        >>> import jax, gpulosses
+        >>> gpulosses.random_directions(jax.random.key(0), 100, 784).shape
+        (100, 784)
     """
     draw = _orthogonal if orthogonal else _independent
     return draw(key, as_count("num_directions", num_directions), as_count("dim", dim))

@@ -50,13 +50,15 @@ def rank_test(
     Returns:
         `statistic`; `p_value`, which is small if the laws differ; and the `counts` of each rank.
 
-    >>> import jax, gpulosses
-    >>> fake_key, real_key = jax.random.split(jax.random.key(1))
-    >>> fake, real = jax.random.normal(fake_key, (1000, 9)), jax.random.normal(real_key, (1000,))
-    >>> print(gpulosses.rank_test(fake, real).p_value > 0.05)
-    True
-    >>> print(gpulosses.rank_test(1.5 * fake, real).p_value < 1e-6)
-    True
+    Examples:
+        >>> import jax, gpulosses
+        >>> fake_key, real_key = jax.random.split(jax.random.key(1))
+        >>> fake = jax.random.normal(fake_key, (1000, 9))
+        >>> real = jax.random.normal(real_key, (1000,))
+        >>> print(gpulosses.rank_test(fake, real).p_value > 0.05)
+        True
+        >>> print(gpulosses.rank_test(1.5 * fake, real).p_value < 1e-6)
+        True
     """
     return _test(*_checked(fake, real, directions))
 
@@ -83,11 +85,13 @@ def adaptive_num_fakes(
         directions: as in `rank_test`.
         significance: the least p-value that passes.
 
-    >>> import jax, gpulosses
-    >>> fake_key, real_key = jax.random.split(jax.random.key(1))
-    >>> fake, real = jax.random.normal(fake_key, (1000, 12)), jax.random.normal(real_key, (1000,))
-    >>> [int(gpulosses.adaptive_num_fakes(fake + shift, real)) for shift in (1, 0)]
-    [2, 12]
+    Examples:
+        >>> import jax, gpulosses
+        >>> fake_key, real_key = jax.random.split(jax.random.key(1))
+        >>> fake = jax.random.normal(fake_key, (1000, 12))
+        >>> real = jax.random.normal(real_key, (1000,))
+        >>> [int(gpulosses.adaptive_num_fakes(fake + shift, real)) for shift in (1, 0)]
+        [2, 12]
     """
     fake, real, directions = _checked(fake, real, directions)
     if as_count("num_fakes", num_fakes) > fake.shape[1]:

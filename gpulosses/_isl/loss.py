@@ -54,15 +54,15 @@ def rank_histogram(
     Returns:
         K + 1 weights that sum to 1.
 
-    >>> import jax.numpy as jnp, gpulosses
-    >>> fake, real = jnp.array([[1, 2, 3], [1, 2, 3]]), jnp.array([0.0, 2.5])
-    >>> print(gpulosses.rank_histogram(fake, real, temperature=0.01).round(3))
-    [0.5 0.  0.5 0. ]
+    Examples:
+        >>> import jax.numpy as jnp, gpulosses
+        >>> fake, real = jnp.array([[1, 2, 3], [1, 2, 3]]), jnp.array([0.0, 2.5])
+        >>> print(gpulosses.rank_histogram(fake, real, temperature=0.01).round(3))
+        [0.5 0.  0.5 0. ]
     """
     fake, real = arguments.scalar_samples(fake, real, _USE_SLICED)
-    return _paired(temperature, dither_key, histogram, axis_name, implementation)(fake, real, None)[
-        0
-    ]
+    histograms = _paired(temperature, dither_key, histogram, axis_name, implementation)
+    return histograms(fake, real, None)[0]
 
 
 def invariant_statistical_loss(
@@ -90,10 +90,11 @@ def invariant_statistical_loss(
         axis_name: as in `rank_histogram`.
         implementation: as in `rank_histogram`.
 
-    >>> import jax.numpy as jnp, gpulosses
-    >>> fake, real = jnp.array([[1, 2, 3], [1, 2, 3]]), jnp.array([0.0, 2.5])
-    >>> print(f"{gpulosses.invariant_statistical_loss(fake, real, temperature=0.01):.3f}")
-    0.250
+    Examples:
+        >>> import jax.numpy as jnp, gpulosses
+        >>> fake, real = jnp.array([[1, 2, 3], [1, 2, 3]]), jnp.array([0.0, 2.5])
+        >>> print(f"{gpulosses.invariant_statistical_loss(fake, real, temperature=0.01):.3f}")
+        0.250
     """
     fake, real = arguments.scalar_samples(fake, real, _USE_SLICED)
     histograms = _paired(temperature, dither_key, histogram, axis_name, implementation)
@@ -132,14 +133,15 @@ def sliced_invariant_statistical_loss(
         axis_name: as in `rank_histogram`.
         implementation: as in `rank_histogram`.
 
-    >>> import jax, gpulosses
-    >>> fake_key, real_key, key = jax.random.split(jax.random.key(0), 3)
-    >>> fake = jax.random.normal(fake_key, (500, 10, 4, 4))
-    >>> real = jax.random.normal(real_key, (500, 4, 4))
-    >>> near = gpulosses.sliced_invariant_statistical_loss(fake, real, key=key)
-    >>> far = gpulosses.sliced_invariant_statistical_loss(fake + 1, real, key=key)
-    >>> print(near < 0.003, far > 0.03)
-    True True
+    Examples:
+        >>> import jax, gpulosses
+        >>> fake_key, real_key, key = jax.random.split(jax.random.key(0), 3)
+        >>> fake = jax.random.normal(fake_key, (500, 10, 4, 4))
+        >>> real = jax.random.normal(real_key, (500, 4, 4))
+        >>> near = gpulosses.sliced_invariant_statistical_loss(fake, real, key=key)
+        >>> far = gpulosses.sliced_invariant_statistical_loss(fake + 1, real, key=key)
+        >>> print(near < 0.003, far > 0.03)
+        True True
     """
     fake, real = arguments.paired_samples(fake, real)
     directions = arguments.drawn_or_given(fake, real, key, num_directions, directions)
@@ -183,13 +185,15 @@ def pooled_invariant_statistical_loss(
         num_worst: as in `sliced_invariant_statistical_loss`.
         axis_name: as in `rank_histogram`. Every device receives all the samples.
 
-    >>> import jax, gpulosses
-    >>> fake_key, real_key, key = jax.random.split(jax.random.key(0), 3)
-    >>> fake, real = jax.random.normal(fake_key, (800, 4)), jax.random.normal(real_key, (500, 4))
-    >>> near = gpulosses.pooled_invariant_statistical_loss(fake, real, key=key)
-    >>> far = gpulosses.pooled_invariant_statistical_loss(fake + 1, real, key=key)
-    >>> print(near < 0.003, far > 0.03)
-    True True
+    Examples:
+        >>> import jax, gpulosses
+        >>> fake_key, real_key, key = jax.random.split(jax.random.key(0), 3)
+        >>> fake = jax.random.normal(fake_key, (800, 4))
+        >>> real = jax.random.normal(real_key, (500, 4))
+        >>> near = gpulosses.pooled_invariant_statistical_loss(fake, real, key=key)
+        >>> far = gpulosses.pooled_invariant_statistical_loss(fake + 1, real, key=key)
+        >>> print(near < 0.003, far > 0.03)
+        True True
     """
     fake, real = arguments.pooled_samples(fake, real)
     if key is not None or directions is not None or real.size > len(real):

@@ -33,9 +33,10 @@ def pareto_noise(
             1 is a Cauchy tail, 0 an exponential one, and below 0 the noise is bounded. It may be
             traced and differentiated.
 
-    >>> import jax, gpulosses
-    >>> gpulosses.pareto_noise(jax.random.key(0), (1000, 2), 0.5).shape
-    (1000, 2)
+    Examples:
+        >>> import jax, gpulosses
+        >>> gpulosses.pareto_noise(jax.random.key(0), (1000, 2), 0.5).shape
+        (1000, 2)
     """
     return _pareto_noise(key, np.broadcast_shapes(shape), as_real_array("tail_index", tail_index))
 
@@ -70,10 +71,11 @@ def hill_estimator(
     Returns:
         ξ, which is NaN if a sample is NaN or the threshold is 0 or infinite.
 
-    >>> import jax, gpulosses
-    >>> samples = jax.random.cauchy(jax.random.key(0), (1_000_000,))
-    >>> print(f"{gpulosses.hill_estimator(samples):.1f}")
-    1.0
+    Examples:
+        >>> import jax, gpulosses
+        >>> samples = jax.random.cauchy(jax.random.key(0), (1_000_000,))
+        >>> print(f"{gpulosses.hill_estimator(samples):.1f}")
+        1.0
     """
     samples = as_real_array("samples", samples)
     if samples.ndim == 0 or len(samples) < 2:

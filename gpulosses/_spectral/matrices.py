@@ -43,9 +43,10 @@ def spectral_norm(
         return_bounds: returns `(norm, lower, upper)`, where the true norm is between the last two.
         implementation: `"xla"`, `"mosaic"`, or `None` for the fastest that can run.
 
-    >>> import gpulosses
-    >>> print(f"{gpulosses.spectral_norm([[3.0, 0.0], [4.0, 5.0]]) ** 2:.3f}")
-    45.000
+    Examples:
+        >>> import gpulosses
+        >>> print(f"{gpulosses.spectral_norm([[3.0, 0.0], [4.0, 5.0]]) ** 2:.3f}")
+        45.000
     """
     matrix = _as_matrices(matrix)
     top = _for_each(functools.partial(_top, implementation), matrix)

@@ -46,10 +46,11 @@ def operator_norm(
         key: for the starting vector.
         num_steps: each calls the function and its adjoint once, and keeps one x in memory.
 
-    >>> import gpulosses, jax, jax.numpy as jnp
-    >>> norm = gpulosses.operator_norm(jnp.diff, jnp.zeros(3), key=jax.random.key(0))
-    >>> print(f"{norm**2:.4f}")
-    3.0000
+    Examples:
+        >>> import gpulosses, jax, jax.numpy as jnp
+        >>> norm = gpulosses.operator_norm(jnp.diff, jnp.zeros(3), key=jax.random.key(0))
+        >>> print(f"{norm**2:.4f}")
+        3.0000
     """
     num_steps = as_count("num_steps", num_steps)
     like = jax.eval_shape(lambda x: x, example_input)

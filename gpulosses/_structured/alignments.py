@@ -4,6 +4,7 @@ State 2 n is the blank before label n, and state 2 n + 1 is that label. A frame 
 itself, from the one before, or from the one before that.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from gpulosses._core.derivatives import custom_jvp
+from gpulosses._core.numerics import divide_or_zero
 
 States = Float[Array, "*frames batch states"]
 Jumps = tuple[States, States]
@@ -28,7 +30,7 @@ def forward_log_probabilities(
     """Of each state after each frame. Every argument is a logarithm too.
 
     Args:
-        start: before the first frame. It must be finite.
+        start: before the first frame.
         jumps: what it costs to reach each state from one back, and from two back.
         emissions: of each state's class, in each frame.
         is_padding: which frames leave the states as they are.
@@ -49,7 +51,9 @@ def _jvp(primals: Any, tangents: Any) -> tuple[States, States]:
     history = forward_log_probabilities(*primals)
     before = jnp.concatenate([start[None], history[:-1]])
     _, odds = jax.vmap(_arrivals, (0, None))(before, jumps)
-    shares = [jnp.where(is_padding, int(i == 0), x / sum(odds)) for i, x in enumerate(odds)]
+    shares = [
+        jnp.where(is_padding, int(i == 0), divide_or_zero(x, sum(odds))) for i, x in enumerate(odds)
+    ]
     direct = jnp.where(is_padding, 0, d_emissions)
     direct += shares[1] * d_jumps[0][None] + shares[2] * d_jumps[1][None]
 
@@ -63,7 +67,7 @@ def _jvp(primals: Any, tangents: Any) -> tuple[States, States]:
 def _arrivals(states: States, jumps: Jumps) -> tuple[States, list[States]]:
     """The likeliest way into each state, and the odds of all three against it."""
     ways = [states, *(_shift(states, i, -jnp.inf) + jump for i, jump in enumerate(jumps, 1))]
-    top = lax.stop_gradient(jnp.maximum(ways[0], jnp.maximum(ways[1], ways[2])))
+    top = lax.stop_gradient(functools.reduce(jnp.maximum, ways, jnp.finfo(states.dtype).min))
     return top, [jnp.exp(way - top) for way in ways]
 
 

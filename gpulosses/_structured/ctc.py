@@ -14,9 +14,6 @@ from gpulosses._core.numerics import poison, softplus
 from gpulosses._core.softmax import at_label, below_largest, one_hot
 from gpulosses._structured.alignments import forward_log_probabilities
 
-# Stands in for a `log_epsilon` of -inf. Its sum over any number of frames is finite.
-_LEAST_LOG = -1e30
-
 
 @compiled("blank_id", log_epsilon=NEGATIVE)
 def ctc_loss(
@@ -100,12 +97,13 @@ def _forward(
     num_classes = x.shape[2]
     if not 0 <= blank < num_classes:
         raise ValueError(f"`blank_id` must be from 0 to {num_classes - 1}, not {blank}.")
-    log_zero = jnp.maximum(fit("log_epsilon", log_epsilon, (), x.dtype), _LEAST_LOG)
+    log_zero = fit("log_epsilon", log_epsilon, (), x.dtype)
     bad_label = ~label_pads & ((labels < 0) | (labels >= num_classes) | (labels == blank))
     early_padding = label_pads[:, :-1] & ~label_pads[:, 1:]
     x = below_largest(jnp.where(frame_pads[..., None], 0, x))
     bad = bad_label.any(1) | early_padding.any(1) | jnp.isnan(x).any((1, 2))
-    x = poison(jnp.where(x == -jnp.inf, log_zero, x), bad[:, None, None])
+    finite_zero = jnp.maximum(log_zero, jnp.finfo(x.dtype).min)  # It will be multiplied by 0.
+    x = poison(jnp.where(x == -jnp.inf, finite_zero, x), bad[:, None, None])
     labels = jnp.where(label_pads, blank, labels)
 
     log_p = jax.nn.log_softmax(x)

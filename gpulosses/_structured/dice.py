@@ -17,6 +17,7 @@ from gpulosses._core.inputs import (
     fit,
     like,
 )
+from gpulosses._core.meshes import row_template
 from gpulosses._core.numerics import as_probability, divide_or_zero, poison, sigmoid
 from gpulosses._core.softmax import softmax
 
@@ -104,7 +105,10 @@ def multiclass_generalized_dice_loss(
     ignore_background: bool = False,
     axis_name: AxisName = None,
 ) -> Array:
-    """The mean of `dice_loss`, with classes weighted by their inverse squared frequency."""
+    """The mean of `dice_loss`, with classes weighted by their inverse squared frequency.
+
+    With `axis_name`, each device must hold whole examples.
+    """
     check_same_shape(predictions=predictions, targets=targets)
     _, y = as_floats(predictions=predictions, targets=targets)
     frequencies = sum_across(jnp.sum(y, axis=tuple(range(y.ndim - 1))), axis_name)
@@ -143,7 +147,7 @@ def _dice_loss(
     check_same_shape(predictions=x, targets=y)
     x, y = as_floats(predictions=x, targets=y)
     axes_of(-1, x.shape)  # Refuses a scalar.
-    pixels = Examples(x.sum(-1), where, None, "none")
+    pixels = Examples(row_template(x), where, None, "none")
     x, y = pixels.hide(x), as_probability(pixels.hide(y))
     p, not_p = _chances(x, apply_softmax, given.dtype)
 

@@ -37,9 +37,10 @@ def cosine_similarity(
     A squared norm counts as at least `epsilon`. `where` broadcasts to the inputs, and masks their
     entries.
 
-    >>> import gpulosses
-    >>> print(f"{gpulosses.cosine_similarity([3e20, 4e20], [1.0, 0.0]):.3f}")
-    0.600
+    Examples:
+        >>> import gpulosses
+        >>> print(f"{gpulosses.cosine_similarity([3e20, 4e20], [1.0, 0.0]):.3f}")
+        0.600
     """
     a, b = as_vectors(axis, predictions=predictions, targets=targets)
     rows = Rows(a, axis, where, weights, reduction, axis_name)
