@@ -228,6 +228,16 @@ def test_layer_with_a_sharded_weight(spec):
     assert_close(penalty(*put(mesh_of(AXIS_TYPES[1]), [spec], [weight])), penalty(weight))
 
 
+@pytest.mark.parametrize("name", ["spectral_norm", "ctc_loss"])
+def test_loops_under_vmap_over_an_explicit_axis(name):
+    entry, mesh = LOSSES[name], mesh_of(AXIS_TYPES[1])
+    stacks = [np.stack([x[::step] for step in (1, -1, 1, -1)]) for x in entry.args]
+    step = quickly(with_gradients(jax.vmap(entry.loss), stacks))
+    expected = step(*stacks)
+    with jax.set_mesh(mesh):
+        assert_close(step(*put(mesh, [P("batch")] * len(stacks), stacks)), expected)
+
+
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

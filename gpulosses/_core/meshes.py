@@ -59,9 +59,10 @@ def broadcast_like(x: Array, template: Array) -> Array:
 
 def partitioned_by_xla(function: Callable[..., R], result_specs: Any, *arrays: Any) -> R:
     """Calls `function` as on a mesh of `Auto` axes, where any operation can be partitioned."""
-    if not any(any(spec_of(x)) for x in jax.tree.leaves(arrays)):
+    mesh, is_sharded = explicit_mesh(arrays), any(any(spec_of(x)) for x in jax.tree.leaves(arrays))
+    # Beside manual axes, JAX can fail to differentiate the change of mesh.
+    if mesh is None or (mesh.manual_axes and not is_sharded):
         return function(*arrays)
-    mesh = explicit_mesh(arrays)
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), result_specs)
     auto: Any = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
     return auto(*arrays)

@@ -51,8 +51,9 @@ def _jvp(primals: Any, tangents: Any) -> tuple[States, States]:
     history = forward_log_probabilities(*primals)
     before = jnp.concatenate([start[None], history[:-1]])
     _, odds = jax.vmap(_arrivals, (0, None))(before, jumps)
+    total = sum(odds[1:], odds[0])
     shares = [
-        jnp.where(is_padding, int(i == 0), divide_or_zero(x, sum(odds))) for i, x in enumerate(odds)
+        jnp.where(is_padding, int(i == 0), divide_or_zero(x, total)) for i, x in enumerate(odds)
     ]
     direct = jnp.where(is_padding, 0, d_emissions)
     direct += shares[1] * d_jumps[0][None] + shares[2] * d_jumps[1][None]
@@ -67,7 +68,8 @@ def _jvp(primals: Any, tangents: Any) -> tuple[States, States]:
 def _arrivals(states: States, jumps: Jumps) -> tuple[States, list[States]]:
     """The likeliest way into each state, and the odds of all three against it."""
     ways = [states, *(_shift(states, i, -jnp.inf) + jump for i, jump in enumerate(jumps, 1))]
-    top = lax.stop_gradient(functools.reduce(jnp.maximum, ways, jnp.finfo(states.dtype).min))
+    top = lax.stop_gradient(functools.reduce(jnp.maximum, ways))
+    top = jnp.maximum(top, jnp.finfo(top.dtype).min)  # There may be no way.
     return top, [jnp.exp(way - top) for way in ways]
 
 
