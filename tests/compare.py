@@ -13,7 +13,7 @@ def quickly(function):
 def in_float64(function, *args):
     with jax.enable_x64():
         args = jax.tree.map(_widen, args)
-        return jax.tree.map(np.asarray, jax.jit(function)(*args))
+        return jax.tree.map(np.asarray, quickly(function)(*args))
 
 
 def in_a_scan(function):

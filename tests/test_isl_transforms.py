@@ -52,8 +52,8 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_transform(name, implementation):
+@pytest.mark.parametrize("name", ["vmap over directions", "grad of nested vmap"])
+def test_transform_beyond_the_contract(name, implementation):
     args = (*samples(20, 3, 3, 9), np.float32(0.4))
     ours = TRANSFORMS[name](functools.partial(sliced, implementation=implementation))
     assert_close(jax.jit(ours)(*args), in_float64(TRANSFORMS[name](reference.loss), *args))

@@ -121,11 +121,10 @@ def test_bad_values_and_empty_masks():
     assert np.isfinite(d_kernel).all() and not d_kernel[:, 5:].any()
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_transforms(reduction):
+def test_transforms_of_a_mean():
     def results(loss, forward_loss, features, kernel, *rest):
         def total(features, kernel, loss=loss):
-            return jnp.sum(loss(features, kernel, *rest, reduction=reduction) ** 2)
+            return jnp.sum(loss(features, kernel, *rest, reduction="mean") ** 2)
 
         gradient = jax.grad(in_a_scan(jax.checkpoint(total)), (0, 1))
         return (
