@@ -20,10 +20,12 @@ def cases(quick: bool) -> list[Case]:
 
 
 def _case(frames: int, length: int) -> Case:
+    # Over thousands of frames, the peers' float32 gradients are several per cent from float64's.
+    peer = functools.partial(Contender, is_rough=frames > 1000)
     contenders = (
         Contender(OURS, "jax", functools.partial(_in_jax, gpulosses.ctc_loss), is_peer=False),
-        Contender("optax", "jax", functools.partial(_in_jax, optax.losses.ctc_loss)),
-        Contender("torch", "torch", _in_torch, library="torch"),
+        peer("optax", "jax", functools.partial(_in_jax, optax.losses.ctc_loss)),
+        peer("torch", "torch", _in_torch, library="torch"),
     )
     states = _BATCH * frames * (2 * length + 1)
     return Case(
@@ -32,7 +34,7 @@ def _case(frames: int, length: int) -> Case:
         contenders,
         # Two exponentials and a logarithm for each state, in each direction.
         Work(memory_bytes=8 * _BATCH * frames * _CLASSES, special_functions=6 * states),
-        tolerance=0.03,  # Log-probabilities in the thousands leave float32 few digits.
+        tolerance=0.01,
         point=Point(f"CTC, {_BATCH} sequences", "Frames", frames),
     )
 

@@ -43,7 +43,7 @@ def take_in(run: Results, root: Path = ROOT) -> None:
         runs = [saved[name], run] if name in saved and _comparable(saved[name], run) else [run]
         latest = {(row["case"], row["contender"]): row for each in runs for row in each["rows"]}
         rows = [
-            results.describe(case, latest[case.name, contender.name])
+            results.describe(case, contender, latest[case.name, contender.name])
             for case in cases
             for contender in case.contenders
             if (case.name, contender.name) in latest

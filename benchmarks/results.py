@@ -38,16 +38,17 @@ def make_row(
         pairs = zip(outputs, our_outputs, strict=True)
         errors = [np.linalg.norm(theirs - ours) / np.linalg.norm(ours) for theirs, ours in pairs]
         row["difference"] = float(np.max(errors))
-        row["agrees"] = contender.is_rough or row["difference"] <= case.tolerance
     if outputs is not None and case.truth:
         row["value_error"] = abs(float(outputs[0][0]) / case.truth() - 1)
-    return describe(case, row)
+    return describe(case, contender, row)
 
 
-def describe(case: Case, row: Row) -> Row:
+def describe(case: Case, contender: Contender, row: Row) -> Row:
     """Adds what follows from the case, and is not measured."""
     if "error" in row:
         return row
+    if "difference" in row:
+        row = row | {"agrees": contender.is_rough or row["difference"] <= case.tolerance}
     floor_us, floor_unit = floor(case.work, row["device"]) or (None, None)
     return row | {"floor_us": floor_us, "floor_unit": floor_unit, "point": case.point}
 

@@ -4,11 +4,6 @@ import sys
 
 import jax
 
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 2)
-address = sys.argv[1]
-jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
-
 NAMES = (
     "binary_cross_entropy",
     "sliced_invariant_statistical_loss",
@@ -18,6 +13,7 @@ NAMES = (
 
 
 def check(name):
+    # These look at the devices, so they must wait for the other process.
     from tests.compare import assert_close, quickly
     from tests.meshes import mesh_of, put
     from tests.test_devices import on_each_device, problem, with_gradients
@@ -34,6 +30,11 @@ def check(name):
     print(name, "agrees")
 
 
-for name in NAMES:
-    check(name)
-jax.distributed.shutdown()
+if __name__ == "__main__":
+    address, rank = sys.argv[1:]
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
+    for name in NAMES:
+        check(name)
+    jax.distributed.shutdown()

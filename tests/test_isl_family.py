@@ -58,7 +58,7 @@ def test_dither_removes_the_bias():
     ("ours", "truth", "args"),
     [
         (sliced, reference.loss, samples(20, 3, 5, 2)),
-        (test_pooled.pooled, isl_reference.all_pairs, test_pooled.samples(4, 3, 5, 2)),
+        (test_pooled.pooled, reference.all_pairs, test_pooled.samples(4, 3, 5, 2)),
     ],
     ids=["sliced", "pooled"],
 )

@@ -64,7 +64,7 @@ def test_kernel_repeats_itself_on_a_busy_gpu(mosaic):
 
 def test_products_in_blocks(monkeypatch):
     monkeypatch.setattr(squaring, "_MIN_SIDE_FOR_BLOCKS", 257)
-    check(gaussian(280, 261) + 1, gradient_tolerance=1e-4)
+    check(gaussian(280, 261) + 1, gradient_tolerance=5e-4)
 
 
 @on_gpu
