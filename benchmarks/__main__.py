@@ -7,14 +7,16 @@ import sys
 from pathlib import Path
 
 from benchmarks import report, results, workers
-from benchmarks.case import OURS, Case, Contender
+from benchmarks.case import Case, Contender
 from benchmarks.families import FAMILIES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)}, or all")
+    add(
+        "families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)} (default: all)"
+    )
     add("--report", action="store_true", help="update benchmarks/saved and the pages in docs")
     add("--keep-peers", action="store_true", help="skip the peers that benchmarks/saved has")
     add("--quick", action="store_true", help="small cases, for a CPU")
@@ -36,12 +38,17 @@ def main() -> None:
         parser.error("--report takes the full cases, not --quick")
 
     saved = report.load_saved().values() if args.keep_peers else []
-    kept = {(row["case"], row["contender"]) for run in saved for row in run["rows"]}
+    kept = {
+        (row["case"], row["contender"])
+        for run in saved
+        for row in run["rows"]
+        if "error" not in row
+    }
 
     def is_wanted(case: Case, contender: Contender) -> bool:
         if not importlib.util.find_spec(contender.library or contender.framework):
             return False
-        is_kept = (case.name, contender.name) in kept and not contender.name.startswith(OURS)
+        is_kept = (case.name, contender.name) in kept and contender.is_peer
         is_named = contender is case.contenders[0] or args.contenders.search(contender.name)
         return bool(args.cases.search(case.name) and is_named and not is_kept)
 
@@ -62,11 +69,14 @@ def main() -> None:
         results.save(run, args.output)
         print(f"{case.name}, {contender.name}: {row.get('error', 'done')}", file=sys.stderr)
     print(results.table(run))
-    if args.report:
-        report.take_in(run)
-        report.write()
     if failed:
         sys.exit("gpulosses failed on a case, or a contender marked (!) disagrees with it.")
+    if args.report:
+        try:
+            report.take_in(run)
+        except ValueError as error:
+            sys.exit(f"{error} The run is in {args.output}.")
+        report.write()
 
 
 if __name__ == "__main__":

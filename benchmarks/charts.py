@@ -1,6 +1,7 @@
 """The report's charts."""
 
 import collections
+import itertools
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -18,11 +19,12 @@ def family(run: Results) -> Figure:
     series = _grouped([row for row in rows if row.get("point")], lambda row: row["point"][0])
     if not series:
         return _case_by_case(rows)
+    colours = _colours(rows)
     figure = Figure((5.5 * len(series), 4.8), layout="constrained")
     for index, (title, points) in enumerate(series.items(), start=1):
         axes = figure.add_subplot(1, len(series), index)
         points = sorted(points, key=lambda row: row["point"][2])
-        for label, line, style in _lines(points):
+        for label, line, style in _lines(points, colours):
             axes.loglog(
                 [row["point"][2] for row, _ in line], [y for _, y in line], label=label, **style
             )
@@ -35,7 +37,7 @@ def family(run: Results) -> Figure:
 def _case_by_case(rows: list[Row]) -> Figure:
     figure = Figure((8, 1.2 + 0.25 * len({row["case"] for row in rows})), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="µs for value and gradient")
-    for label, line, style in _lines(rows):
+    for label, line, style in _lines(rows, _colours(rows)):
         style |= {"linestyle": "--" if label == "floor" else "none"}
         axes.plot([x for _, x in line], [row["case"] for row, _ in line], label=label, **style)
     axes.invert_yaxis()
@@ -44,11 +46,18 @@ def _case_by_case(rows: list[Row]) -> Figure:
     return figure
 
 
-def _lines(rows: list[Row]) -> list[tuple[str, list[tuple[Row, float]], dict[str, Any]]]:
+def _colours(rows: list[Row]) -> dict[str, str]:
+    charted = [row for row in rows if row.get("point")] or rows
+    others = dict.fromkeys(row["contender"] for row in charted if row["contender"] != OURS)
+    return {OURS: _BLUE, **dict(zip(others, itertools.cycle(_OTHER_COLOURS), strict=False))}
+
+
+def _lines(
+    rows: list[Row], colours: dict[str, str]
+) -> list[tuple[str, list[tuple[Row, float]], dict[str, Any]]]:
     lines = []
-    for index, (name, own) in enumerate(_grouped(rows, lambda row: row["contender"]).items()):
-        colour = _BLUE if name == OURS else _OTHER_COLOURS[(index - 1) % len(_OTHER_COLOURS)]
-        style = {"color": colour, "marker": "o", "linewidth": 2.5 if name == OURS else 1.2}
+    for name, own in _grouped(rows, lambda row: row["contender"]).items():
+        style = {"color": colours[name], "marker": "o", "linewidth": 2.5 if name == OURS else 1.2}
         style["linestyle"] = "-" if name == OURS or own[0]["is_peer"] else ":"
         lines.append((name, [(row, time_of(row)) for row in own], style))
     floors = {row["case"]: (row, row["floor_us"]) for row in rows if row["floor_us"]}

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks import results
-from benchmarks.case import OURS
+from benchmarks.case import OURS, Case
 from benchmarks.families import FAMILIES
 from benchmarks.results import Results, Row
 
@@ -12,9 +12,9 @@ ROOT = Path(__file__).parents[1]
 _NOTICE = "<!-- Written by `python -m benchmarks.report`. -->"
 _FURTHEST, _NOISE = 8, 0.05
 _HEADLINES = {
-    "Sliced ISL, 2 dimensions": "isl 16384x10x1024x2 exact",
-    "Sliced ISL, 784 dimensions": "isl 1000x10x100x784 exact",
-    "Pooled ISL": "pooled 4096x256x64",
+    "Sliced ISL, 2 dimensions, fixed τ": "isl 16384x10x1024x2 exact",
+    "Sliced ISL, 784 dimensions": "isl 1000x10x100x784 exact auto",
+    "Pooled ISL, fixed τ": "pooled 4096x256x64",
     "Binary cross-entropy": "2^27 float32 binary_cross_entropy",
     "Focal loss": "2^27 float32 sigmoid_focal_loss",
     "Spectral norm, 4096 × 4096": "spectral_norm 4096x4096",
@@ -34,26 +34,48 @@ def load_saved(root: Path = ROOT) -> dict[str, Results]:
 
 
 def take_in(run: Results, root: Path = ROOT) -> None:
-    """A family keeps its other rows only if they are from the same card and versions."""
-    saved = load_saved(root)
-    for name, family in FAMILIES.items():
-        cases = family.cases(quick=False)
-        if not {case.name for case in cases} & {row["case"] for row in run["rows"]}:
-            continue
-        runs = [saved[name], run] if name in saved and _comparable(saved[name], run) else [run]
-        latest = {(row["case"], row["contender"]): row for each in runs for row in each["rows"]}
-        rows = [
-            results.describe(case, contender, latest[case.name, contender.name])
-            for case in cases
-            for contender in case.contenders
-            if (case.name, contender.name) in latest
-        ]
-        versions = runs[0]["versions"] | run["versions"]
-        results.save(run | {"versions": versions, "rows": rows}, saved_path(name, root))
+    """Updates each family that the run touched, or raises an error and updates none."""
+    if len(results.devices(run)) != 1 or results.has_failed(run):
+        raise ValueError(
+            "The report takes a run on one kind of device, in which gpulosses ran and its peers "
+            f"agreed. This one failed, or its devices are {results.devices(run)}."
+        )
+    saved, names = load_saved(root), {row["case"] for row in run["rows"]}
+    all_cases = {family: module.cases(quick=False) for family, module in FAMILIES.items()}
+    updated = {
+        family: _merged(cases, saved.get(family), run)
+        for family, cases in all_cases.items()
+        if any(case.name in names for case in cases)
+    }
+    for family, merged in updated.items():
+        results.save(merged, saved_path(family, root))
+
+
+def _merged(cases: list[Case], old: Results | None, new: Results) -> Results:
+    if old and not _comparable(old, new):
+        ran = {(row["case"], row["is_peer"]) for row in new["rows"]}
+        needed = {(case.name, x.is_peer) for case in cases for x in case.contenders}
+        if needed - ran:
+            raise ValueError(
+                "The saved results are from another card or other versions, so a run must replace "
+                f"the whole family, with its peers. This one lacks {min(needed - ran)[0]!r}."
+            )
+        old = None
+    rows = [*(old["rows"] if old else []), *new["rows"]]
+    # A figure outranks a time-out, or a peer would drop out of the comparison.
+    rows.sort(key=lambda row: "error" not in row)
+    latest = {(row["case"], row["contender"]): row for row in rows}
+    rows = [
+        results.describe(case, contender, latest[case.name, contender.name])
+        for case in cases
+        for contender in case.contenders
+        if (case.name, contender.name) in latest
+    ]
+    return new | {"versions": (old or new)["versions"] | new["versions"], "rows": rows}
 
 
 def _comparable(old: Results, new: Results) -> bool:
-    libraries = (old["versions"].keys() & new["versions"].keys()) - {"gpulosses"}
+    libraries = (old["versions"].keys() & new["versions"].keys()) - {"gpulosses", "python"}
     same_versions = all(old["versions"][name] == new["versions"][name] for name in libraries)
     return same_versions and results.devices(old) == results.devices(new)
 
@@ -107,7 +129,8 @@ def _summary(saved: dict[str, Results]) -> str:
         "![Speed-up over the fastest peer](summary.png)\n",
         f"Of {len(ratios)} cases with a peer, gpulosses is faster than every peer in {num_won}, "
         f"within {_NOISE:.0%} of the fastest in {len(ratios) - num_won - len(lost)}, and slower in "
-        f"{len(lost)}. A peer that did not compile in time, or gave another answer, is left out.\n",
+        f"{len(lost)}. A peer that did not compile in time, or gave another answer, is left out. "
+        "`power_iteration` is [compared apart](../benchmarks.md#spectral-norms).\n",
         "## Where a peer is faster\n",
         "| Case | gpulosses, µs | Fastest peer | Its µs | Our time over its |",
         "|---|--:|---|--:|--:|",
@@ -131,6 +154,9 @@ def _summary(saved: dict[str, Results]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
     parser.add_argument("runs", nargs="*", type=Path, metavar="RUN", help="a run's `--output`")
-    for path in parser.parse_args().runs:
-        take_in(results.load(path))
+    try:
+        for path in parser.parse_args().runs:
+            take_in(results.load(path))
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     write()

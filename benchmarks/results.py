@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.case import Case, Contender
+from benchmarks.case import OURS, Case, Contender
 from benchmarks.floor import floor
 
 FORMAT_VERSION = 1
@@ -33,7 +33,7 @@ def new_results(jobs: int) -> Results:
 def make_row(
     case: Case, contender: Contender, figures: dict[str, Any], outputs: Any, our_outputs: Any
 ) -> Row:
-    row = {"case": case.name, "contender": contender.name, "is_peer": contender.is_peer, **figures}
+    row = {"case": case.name, "contender": contender.name, **figures}
     if outputs is not None and our_outputs is not None:
         pairs = zip(outputs, our_outputs, strict=True)
         errors = [np.linalg.norm(theirs - ours) / np.linalg.norm(ours) for theirs, ours in pairs]
@@ -45,6 +45,7 @@ def make_row(
 
 def describe(case: Case, contender: Contender, row: Row) -> Row:
     """Adds what follows from the case, and is not measured."""
+    row = row | {"is_peer": contender.is_peer}
     if "error" in row:
         return row
     if "difference" in row:
@@ -55,6 +56,13 @@ def describe(case: Case, contender: Contender, row: Row) -> Row:
 
 def devices(results: Results) -> list[str]:
     return sorted({row["device"] for row in results["rows"] if "device" in row})
+
+
+def has_failed(results: Results) -> bool:
+    """Whether gpulosses did not run, or a contender that should agree with it did not."""
+    rows = results["rows"]
+    crashed = any("error" in row for row in rows if row["contender"] == OURS)
+    return crashed or not all(row.get("agrees", True) for row in rows)
 
 
 def time_of(row: Row) -> float:

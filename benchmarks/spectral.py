@@ -35,7 +35,7 @@ def cases(quick: bool) -> list[Case]:
     lanczos = rough("operator_norm", "jax", _lanczos)
     iteration = (
         Contender(OURS, "jax", _our_iteration, is_peer=False),
-        Contender("through the loop", "jax", functools.partial(_steps, 10, False), is_rough=True),
+        rough("through the loop", "jax", functools.partial(_steps, 10, False)),
     )
     return [
         *(_case("spectral_norm", shape, ours, *by_svd, squaring, *naive) for shape in _SIZES),

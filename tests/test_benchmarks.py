@@ -97,8 +97,29 @@ def test_report_takes_in_a_run(tmp_path):
         image.imread(tmp_path / f"docs/results/{x}.png").std() for x in ("pooled", "summary")
     )
 
-    report.take_in(before | {"rows": [slower | {"device": "Another card"}]}, tmp_path)
-    assert len(report.load_saved(tmp_path)["pooled"]["rows"]) == 1
+
+def test_report_never_loses_a_figure(tmp_path):
+    run = report.load_saved()["ctc"]
+    report.take_in(run, tmp_path)
+    ours, peer, *_ = run["rows"]
+    elsewhere = [row | {"device": "Another card"} for row in run["rows"]]
+
+    def failed(row):
+        return {key: row[key] for key in ("case", "contender", "is_peer")} | {"error": "crashed"}
+
+    for rows, reason in [
+        ([row for row in elsewhere if not row["is_peer"]], "whole family"),
+        ([failed(ours), peer], "failed"),
+        ([ours, peer | {"agrees": False}], "failed"),
+        ([ours, peer | {"device": "cpu"}], "one kind of device"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            report.take_in(run | {"rows": rows}, tmp_path)
+    report.take_in(run | {"rows": [ours, failed(peer)]}, tmp_path)
+    assert report.load_saved(tmp_path)["ctc"] == run
+
+    report.take_in(run | {"rows": elsewhere}, tmp_path)
+    assert results.devices(report.load_saved(tmp_path)["ctc"]) == ["Another card"]
 
 
 def test_results_of_format_1_open_whole(tmp_path):
