@@ -59,6 +59,11 @@ def _distributions(dtype: Any, key: PRNGKeyArray, *shape: int) -> tuple[Array, A
     return jax.nn.log_softmax(4 * student).astype(dtype), jax.nn.softmax(4 * teacher).astype(dtype)
 
 
+def _vectors(key: PRNGKeyArray, *shape: int) -> tuple[Array, Array]:
+    a, b = _normals(key, shape, shape)
+    return a, a + b
+
+
 def _samples(key: PRNGKeyArray, n: int, k: int, count: int, dim: int) -> tuple[Array, ...]:
     fake, real, directions = _normals(key, (n, k, dim), (n, dim), (count, dim))
     return fake, 2 * real + 1, directions
@@ -81,12 +86,20 @@ def _spectral_norm(matrix: Array, _: Array, **options: Any) -> Array:
     return gpulosses.spectral_norm(matrix, **options)
 
 
+_short_labels = functools.partial(_logits_and_labels, "float32")
+_short_distributions = functools.partial(_distributions, "bfloat16")
 _focal = functools.partial(gpulosses.sigmoid_focal_loss, reduction="mean")
 _cross_entropy = functools.partial(
     gpulosses.softmax_cross_entropy_with_integer_labels, label_smoothing=0.1, reduction="mean"
 )
 _soft_labels = functools.partial(gpulosses.softmax_cross_entropy, reduction="mean")
 _divergence = functools.partial(gpulosses.kl_divergence, reduction="mean")
+_cosine = functools.partial(gpulosses.cosine_distance, reduction="mean")
+
+
+def _dice(logits: Array, targets: Array, **options: Any) -> Array:
+    return gpulosses.dice_loss(logits, targets, **options).mean()
+
 
 CASES = [
     *(
@@ -94,11 +107,15 @@ CASES = [
         for name, loss, draw, sizes, quick in [
             ("elementwise", _focal, _logits_and_bits, (2**25 + 7,), (7001,)),
             ("cross-entropy", _cross_entropy, _logits_and_labels, (2048, 20011), (4, 9001)),
-            ("soft labels", _soft_labels, _distributions, (2048, 12007), (2, 1201)),
+            ("soft labels", _soft_labels, _distributions, (2048, 12007), (2, 4201)),
             ("KL divergence", _divergence, _distributions, (2048, 12007), (2, 1201)),
         ]
         for dtype, tolerance in [("float32", 1e-4), ("bfloat16", 4e-3)]
     ),
+    Case("few classes", _cross_entropy, _short_labels, (300007, 101), (37, 11)),
+    Case("few soft labels", _soft_labels, _short_distributions, (30011, 1000), (5, 300), 4e-3),
+    Case("cosine", _cosine, _vectors, (30011, 768), (3, 1030), argnums=(0, 1)),
+    Case("dice", _dice, _short_distributions, (4, 511, 509, 19), (2, 9, 11, 19), 4e-3),
     Case("narrow ISL", _isl, _samples, (32771, 10, 500, 2), (76, 3, 5, 2), 1e-3, (0, 2)),
     Case("wide ISL", _isl, _samples, (4099, 10, 500, 67), (20, 3, 5, 12), 1e-3, (0, 2)),
     Case("power step", _power_iteration, _matrix_and_vector, (4099, 4096), (12, 128)),

@@ -73,6 +73,29 @@ def all_gather(values, buffer):
     return list(jax.pure_callback(exchange, slots, jax.lax.axis_index("cluster"), *values))
 
 
+def by_thread(x, fragment):
+    return x.reshape(fragment.num_vectors, 128, fragment.vector_size)
+
+
+def entries_from(starts, fragment):
+    """A real load or store needs its start aligned, so here a wrong one gives wrong entries."""
+    size = fragment.vector_size
+    return (starts[:, None] // size * size + jnp.arange(size)[None]).ravel()
+
+
+def scatter(ref, starts, mask, values, fragment):
+    places = entries_from(jnp.where(mask, starts, ref.size), fragment)
+    ref[...] = ref[...].at[places].set(values, mode="drop")
+
+
+def spread(x, fragment):
+    return jnp.resize(jnp.repeat(x, fragment.vector_size), fragment.shape)
+
+
+def reduce_in_thread(x, fragment, is_max):
+    return (jnp.max if is_max else jnp.sum)(by_thread(x, fragment), (0, 2))
+
+
 @contextlib.contextmanager
 def interpreted():
     """Dispatches as on a Hopper GPU. Gives a list of the names of the kernels that have run."""
@@ -138,6 +161,11 @@ def interpreted():
             maximum=lambda x, y, _: jnp.maximum(x, y),
             minimum=lambda x, y, _: jnp.minimum(x, y),
             load_repeated=lambda ref, repeats, rows: ref[...].repeat(repeats, 0)[:rows],
+            gather=lambda ref, starts, fragment: ref[...][entries_from(starts, fragment)],
+            scatter=scatter,
+            spread=spread,
+            reduce_in_thread=reduce_in_thread,
+            shuffle=lambda x, to, distance: by_thread(x, to)[:, jnp.arange(128) ^ distance].ravel(),
             ptx=lambda *_: None,
         ),
         mock.patch.object(cluster, "all_gather", all_gather),

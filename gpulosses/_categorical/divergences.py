@@ -1,5 +1,6 @@
 """Kullback-Leibler divergences, and losses built from a regularised maximum."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -11,14 +12,15 @@ from jaxtyping import Array, ArrayLike
 from gpulosses._categorical.softmax import expectation
 from gpulosses._categorical.terms import reduce_terms
 from gpulosses._core.autodiff import Formula, straight_through, with_derivatives
-from gpulosses._core.axes import Axis, RowReducer, as_vectors, to_last
+from gpulosses._core.axes import Axis, RowReducer, as_vectors
 from gpulosses._core.compat import block_cse
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.explanation import explained
 from gpulosses._core.jit import compiled
 from gpulosses._core.numerics import as_probability, nan_where, polynomial
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
-from gpulosses._cross_entropy.soft_head import SoftHead
+from gpulosses._core.row_losses import RowLoss
+from gpulosses._cross_entropy.soft_backends import long_row_kernels
 
 
 @compiled()
@@ -49,8 +51,7 @@ def kl_divergence(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
-        implementation: `"mosaic"` (GPU kernel, for a sum or mean), `"xla"` (plain JAX), or `None`,
-            which gives XLA, as the kernel has not been tested on a GPU.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each example, or a scalar if reduced.
@@ -93,8 +94,7 @@ def kl_divergence_with_log_targets(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
-        implementation: `"mosaic"` (GPU kernel, for a sum or mean), `"xla"` (plain JAX), or `None`,
-            which gives XLA, as the kernel has not been tested on a GPU.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each example, or a scalar if reduced.
@@ -138,8 +138,7 @@ def generalized_kl_divergence(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
-        implementation: `"mosaic"` (GPU kernel, for a sum or mean), `"xla"` (plain JAX), or `None`,
-            which gives XLA, as the kernel has not been tested on a GPU.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each example, or a scalar if reduced.
@@ -185,8 +184,7 @@ def convex_kl_divergence(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
-        implementation: `"mosaic"` (GPU kernel, for a sum or mean), `"xla"` (plain JAX), or `None`,
-            which gives XLA, as the kernel has not been tested on a GPU.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each example, or a scalar if reduced.
@@ -251,10 +249,15 @@ def _divergence(
 ) -> Array:
     """Sums `term` over `axis`, and reduces."""
     x, y = as_vectors(axis, **inputs)
-    reducer, dtypes = RowReducer(y, axis, aggregation), SoftHead.dtypes_of(*inputs.values())
-    head = SoftHead(lambda x, y: jnp.sum(term(x, y), axis=-1), term, dtypes, implementation)
-    if head.may_run(x, axis, aggregation):
-        return head.reduce(reducer, to_last(x, axis), to_last(y, axis))
+    reducer = RowReducer(y, axis, aggregation)
+
+    def losses(x: Array, y: Array) -> Array:
+        return jnp.sum(term(x, y), axis=-1)
+
+    kernels = functools.partial(long_row_kernels, term)
+    rows = RowLoss("divergence", list(inputs.values()), losses, None, implementation, 1, kernels)
+    if (result := rows.in_kernel(reducer, reducer.rows(x), reducer.rows(y))) is not None:
+        return result
     terms = reducer.fill(term(reducer.take(x), reducer.take(y)))
     return reduce_terms(terms, reducer, aggregation)
 

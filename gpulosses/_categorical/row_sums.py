@@ -1,7 +1,7 @@
 """The few sums that a row of logits and soft labels reduces to, and the results that they give.
 
 Below, y is a label, s is its logit less the largest, and e is `exp(s)`.
-The kernel runs all but `RowSums.loss`, so the rest keeps to operations that Pallas has.
+The kernels run this, so it keeps to operations that Pallas has.
 """
 
 from typing import NamedTuple

@@ -1,5 +1,6 @@
 """Cross-entropies against a distribution over the classes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,14 +19,14 @@ from gpulosses._core.axes import (
     as_vectors,
     axes_of,
     entry_mask,
-    to_last,
 )
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.explanation import explained
 from gpulosses._core.jit import FRACTION, NEGATIVE, NON_NEGATIVE, POSITIVE, compiled
 from gpulosses._core.numerics import as_probability, nan_where
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
-from gpulosses._cross_entropy.soft_head import SoftHead
+from gpulosses._core.row_losses import RowLoss
+from gpulosses._cross_entropy.soft_backends import long_row_kernels
 
 
 @compiled(class_weights=NON_NEGATIVE)
@@ -61,8 +62,7 @@ def softmax_cross_entropy(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
-        implementation: `"mosaic"` (GPU kernel, for a sum or mean), `"xla"` (plain JAX), or `None`,
-            which gives XLA, as the kernel has not been tested on a GPU.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each example, or a scalar if reduced.
@@ -83,12 +83,15 @@ def softmax_cross_entropy(
         per_class = as_class_weights(class_weights, y.shape[-1], y.dtype)
         return y * fit_like(y, "class_weights", per_class)
 
-    dtypes = SoftHead.dtypes_of(logits, labels if class_weights is None else y)
-    head = SoftHead(losses, None, dtypes, implementation)
-    if head.may_run(x, axis, aggregation):
-        y = to_last(y, axis) if class_weights is None else weigh(reducer.take(y))
-        return head.reduce(reducer, to_last(x, axis), y)
-    return reducer.reduce(losses(reducer.take(x, -jnp.inf), weigh(reducer.take(y))))
+    given = logits, labels if class_weights is None else y
+    kernels = functools.partial(long_row_kernels, None)
+    rows = RowLoss("soft cross-entropy", given, losses, losses.on_row, implementation, 1, kernels)
+    masked = weigh(reducer.take(y))
+    # The kernels mask for themselves, but a NaN must not reach the class weights' gradient.
+    targets = reducer.rows(y) if class_weights is None else masked
+    if (result := rows.in_kernel(reducer, reducer.rows(x), targets)) is not None:
+        return result
+    return reducer.reduce(losses(reducer.take(x, -jnp.inf), masked))
 
 
 @explained
@@ -118,8 +121,7 @@ def safe_softmax_cross_entropy(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
-        implementation: `"mosaic"` (GPU kernel, for a sum or mean), `"xla"` (plain JAX), or `None`,
-            which gives XLA, as the kernel has not been tested on a GPU.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each example, or a scalar if reduced.

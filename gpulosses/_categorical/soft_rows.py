@@ -1,4 +1,4 @@
-"""The softmax cross-entropy of rows of soft labels: its definition, and its fast forms in XLA.
+"""The softmax cross-entropy of rows of soft labels: its definition, and its fast forms.
 
 As in `row_sums`, y is a label, s is its logit less the largest, and e is `exp(s)`.
 """
@@ -56,6 +56,12 @@ class SoftLabelLoss:
         form = self._in_two_passes if is_short else self._in_three_passes
         losses, gradient = form(x, y, epsilon[0][..., None] if epsilon else None)
         return losses[..., 0], gradient
+
+    def on_row(self, x: Logits, y: Logits) -> tuple[Array, Logits]:
+        """The loss and its gradient, for a kernel that holds the row in registers."""
+        s, e = self._shift(x, _max(x))
+        sums = RowSums.of(*map(row_sum, RowSums.terms(y, s, e)))
+        return sums.loss(None), sums.gradient(None).at(y, e)
 
     def _in_two_passes(self, x: Logits, y: Logits, epsilon: Array | None) -> tuple[Array, Logits]:
         """One for the losses and one for the gradient, which must share nothing."""

@@ -73,16 +73,24 @@ class RowReducer(Reducer):
         axis: the axes of a row.
         aggregation: its `where` broadcasts to the template, and its `weights` to the rows.
         keep: a further mask, of whole rows.
+
+    Attributes:
+        entries: which entries count, in rows, or `None` for all.
+        masks_entries: whether that can vary along a row.
+        is_contiguous: whether a row's entries are adjacent in the user's layout.
     """
 
     def __init__(
         self, template: Array, axis: Axis, aggregation: Aggregation, keep: Array | None = None
     ) -> None:
         self._axis, self.entries, where = axis, None, aggregation.where
+        axes, self.masks_entries = axes_of(axis, template.shape), False
+        self.is_contiguous = axes == tuple(range(template.ndim - len(axes), template.ndim))
         if where is not None:
             self.entries = to_last(fit_to("where", where, template.shape, bool), axis)
             # Reduce before broadcasting, or a mask of whole rows would be read once for each entry.
             given = to_last(jnp.array(where, ndmin=template.ndim), axis)
+            self.masks_entries = given.shape[-1] != 1
             occupied = jnp.broadcast_to(given.astype(bool).any(-1), self.entries.shape[:-1])
             keep = occupied if keep is None else keep & occupied
             if (bad := bad_in_mask(given)) is not None:
@@ -92,9 +100,13 @@ class RowReducer(Reducer):
                 )
         super().__init__(row_template(to_last(template, axis)), aggregation.with_where(keep))
 
+    def rows(self, x: Array) -> Array:
+        """An input as rows, unmasked."""
+        return to_last(x, self._axis)
+
     def take(self, x: Array, fill: float = 0) -> Array:
         """An input as rows, with `fill` for its masked entries and 0 throughout masked rows."""
-        return self.mask(self.fill(to_last(x, self._axis), fill))
+        return self.mask(self.fill(self.rows(x), fill))
 
     def fill(self, rows: Array, value: float = 0) -> Array:
         """Puts `value` in the masked entries of an array that is already in rows."""

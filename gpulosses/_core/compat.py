@@ -95,10 +95,17 @@ def hoist_constants(function: Callable[[Array], Array], x: Array) -> tuple[Any, 
 
 
 def interpret(
-    function: Callable[..., Any], args: Sequence[Array], apply: Callable[..., Array]
+    function: Callable[..., Any],
+    types: Sequence[jax.ShapeDtypeStruct],
+    args: Sequence[Array],
+    apply: Callable[..., Array],
 ) -> Any:
-    """Traces `function` on scalars, and runs it on `args` by `apply(primitive, params, inputs)`."""
+    """Traces `function` on `types`, and runs it on `args` by `apply(primitive, params, inputs)`.
+
+    Steps that no result depends on are left out.
+    """
     from jax.extend.core import Literal, jaxprs_in_params
+    from jax.interpreters.partial_eval import dce_jaxpr
 
     def run(jaxpr: Any, args: Sequence[Array]) -> list[Array]:
         values = dict(zip(jaxpr.invars, args, strict=True))
@@ -116,8 +123,8 @@ def interpret(
             values.update(zip(step.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    scalars = (jax.ShapeDtypeStruct((), arg.dtype) for arg in args)
-    return run(jax.make_jaxpr(function)(*scalars).jaxpr, args)
+    traced = jax.make_jaxpr(function)(*types).jaxpr
+    return run(dce_jaxpr(traced, [True] * len(traced.outvars), instantiate=True)[0], args)
 
 
 def in_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:

@@ -50,9 +50,9 @@ class Reducer:
 
     def __init__(self, template: Array, aggregation: Aggregation) -> None:
         where, weights = aggregation.where, aggregation.weights
-        self._reduction, self._axis_name = aggregation.reduction, aggregation.axis_name
-        check_option("reduction", self._reduction, REDUCTIONS)
-        if self._reduction == "none" and self._axis_name is not None:
+        self.reduction, self._axis_name = aggregation.reduction, aggregation.axis_name
+        check_option("reduction", self.reduction, REDUCTIONS)
+        if self.reduction == "none" and self._axis_name is not None:
             raise ValueError(
                 f"`axis_name={self._axis_name!r}` names devices to reduce over, but the losses are "
                 'not reduced. Pass another `reduction`, such as `"mean"`.'
@@ -95,17 +95,17 @@ class Reducer:
         losses = self.mask(losses)
         if self.weights is not None:
             losses = safe_mul(self.weights_or_ones(), losses)
-        if self._reduction == "none":
+        if self.reduction == "none":
             return losses
         # Dividing first keeps the sum from overflowing where the mean does not.
-        return self._sum(losses if self._reduction == "sum" else losses * (1 / self.total_weight))
+        return self._sum(losses if self.reduction == "sum" else losses * (1 / self.total_weight))
 
     def reduce_fused(self, scaled: Callable[[Array], Array]) -> Array:
         """A sum or mean, for a kernel that must know the final scale as it writes the gradient.
 
         `scaled` takes a scalar, and returns the masked and weighted losses times it, or their sum.
         """
-        if self._reduction == "sum":
+        if self.reduction == "sum":
             return self._sum(scaled(jnp.ones((), self.ones.dtype)))
         # Differentiate 1 / total_weight outside the sum, to avoid 0 · inf.
         total = self.total_weight
@@ -119,13 +119,13 @@ class Reducer:
     @property
     def weight_scale(self) -> Array | None:
         """A power of two on both sides of a weighted mean, which keeps extreme weights in range."""
-        is_weighted_mean = self._reduction == "mean" and self.weights is not None
+        is_weighted_mean = self.reduction == "mean" and self.weights is not None
         return self._scale_and_total[0] if is_weighted_mean else None
 
     @functools.cached_property
     def _scale_and_total(self) -> tuple[Array | None, Array]:
         dtype = self.ones.dtype
-        if self._reduction != "mean" or self.weights is None:
+        if self.reduction != "mean" or self.weights is None:
             if self.kept is not None:
                 return None, jnp.maximum(self._sum(self.kept.astype(dtype)), 1)
             # As a float, the count may pass 2^31, and `jax.export` may leave it symbolic.

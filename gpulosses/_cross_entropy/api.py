@@ -5,7 +5,7 @@ from jaxtyping import Array, ArrayLike
 
 from gpulosses._categorical.heads import RowInputs, scaled_losses
 from gpulosses._core.arguments import as_floats, as_real_array, fit_to
-from gpulosses._core.axes import Axis, axes_of, entry_mask, labelled_rows, to_last
+from gpulosses._core.axes import Axis, entry_mask, labelled_rows, to_last
 from gpulosses._core.dispatch import CannotRun, Implementation
 from gpulosses._core.explanation import explained, record
 from gpulosses._core.jit import compiled
@@ -109,8 +109,7 @@ def _cross_entropy(
         rows = RowInputs((labels, options), nan_where(scales, bad), reducer.kept_or_all())
         return scaled_losses(CrossEntropyHead(implementation), logits, rows, per_class, store_as)
 
-    mask = entry_mask(aggregation.where, x, axis)
-    if mask is not None and any(mask.shape[a] != 1 for a in axes_of(axis, x.shape)):
+    if reducer.masks_entries:
         obstacle = "the kernel takes masks of examples, but not of classes"
         if implementation == "mosaic":
             raise CannotRun(obstacle)

@@ -16,6 +16,7 @@ from gpulosses._core.compat import block_cse
 from gpulosses._core.dispatch import CLUSTERS, Implementation, Kernel, Need, Op
 from gpulosses._core.numerics import safe_mul
 from gpulosses._core.partitioning import Coupling, Split, numbered
+from gpulosses._core.row_losses import short_row_kernel
 from gpulosses._cross_entropy.reference import Options, combine
 from gpulosses._cross_entropy.statistics import RowPart, Statistics, exp_shifted, shifted
 from gpulosses._mosaic import MAX_CLUSTER_SIZE, SMEM_BYTES
@@ -73,6 +74,9 @@ def row_op(inputs: Inputs, implementation: Implementation, *, partial: bool = Fa
     settings = [x is None for x in (*inputs.options, inputs.class_weights)], inputs.store_as
     kernel = Kernel("cross-entropy", in_kernel, [], needs, lambda *_: wins, settings=settings)
     kernels = holding_rows(kernel, length * dtype.itemsize)
+    if not partial:
+        short = short_row_kernel(kernel.name, inputs.flatten(_on_short_rows), inputs.logits, needs)
+        kernels.insert(0, short._replace(settings=settings))
     return Op(in_xla, kernels, _split(inputs, implementation, partial), implementation)
 
 
@@ -147,9 +151,13 @@ def across_devices(
 
 
 def _in_xla(inputs: Inputs) -> Results:
+    return finish(inputs, _statistics(inputs))
+
+
+def _statistics(inputs: Inputs) -> Statistics:
     logits, labels, scales, *_ = inputs
     label_logit = at_label(one_hot(labels, logits.shape[-1]), logits.astype(scales.dtype))
-    return finish(inputs, inputs.statistics(_partial_in_xla(inputs), label_logit))
+    return inputs.statistics(_partial_in_xla(inputs), label_logit)
 
 
 def _partial_in_xla(inputs: Inputs) -> RowPart:
@@ -162,6 +170,25 @@ def _partial_in_xla(inputs: Inputs) -> RowPart:
         fraction *= jnp.mean(inputs.class_weights)
     mean = jnp.sum(terms / logits.shape[-1], axis=-1)
     return RowPart(top[..., 0], jnp.sum(others, axis=-1), mean, fraction)
+
+
+def _on_short_rows(inputs: Inputs) -> Results:
+    """The kernel runs XLA's formulas. Without `store_as`, it leaves the gradient to XLA."""
+    from gpulosses._mosaic.short_rows import map_rows
+
+    rows, length = inputs.labels.shape, inputs.logits.shape[-1]
+    flat = Inputs(
+        inputs.logits.reshape(1, -1, length),
+        inputs.labels.astype(jnp.int32).reshape(1, -1, 1),
+        *jax.tree.map(lambda x: x.reshape(1, -1, 1), inputs[2:4]),
+        jax.tree.map(lambda x: x.reshape(1, 1, length), inputs.class_weights),
+    )
+    formula = inputs.flatten(_statistics if inputs.store_as is None else _in_xla)
+    results = map_rows("cross_entropy", formula, *flat.arrays())
+    results = jax.tree.map(
+        lambda x: x.reshape(inputs.logits.shape if x.shape[2] > 1 else rows), results
+    )
+    return finish(inputs, results) if inputs.store_as is None else results
 
 
 def _in_kernel(inputs: Inputs) -> Results:

@@ -36,7 +36,7 @@ Write = Callable[[Window, Array], None]
 class SoftKernel:
     """Call it for the rows' losses and, with `store_as`, the gradient of the scaled losses.
 
-    A row that is not kept is not read, and gets 0 in both. `term` is as in `SoftHead`.
+    A row that is not kept is not read, and gets 0 in both. `term` is as in `long_row_kernels`.
     """
 
     term: Formula | None

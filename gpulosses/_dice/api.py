@@ -2,13 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.arguments import (
-    as_floats,
-    as_integers,
     as_real_array,
     check_option,
     check_same_shape,
@@ -16,15 +12,18 @@ from gpulosses._core.arguments import (
     fit_to,
 )
 from gpulosses._core.autodiff import with_derivatives
-from gpulosses._core.axes import Axis, axes_of
+from gpulosses._core.axes import Axis
 from gpulosses._core.collectives import AxisName, sum_across
-from gpulosses._core.compat import float_arange, is_traced
+from gpulosses._core.compat import is_traced
+from gpulosses._core.dispatch import Implementation
 from gpulosses._core.explanation import explained
 from gpulosses._core.jit import NON_NEGATIVE, compiled
-from gpulosses._core.numerics import divide_or_zero, nan_where
+from gpulosses._core.numerics import divide_or_zero
 from gpulosses._core.reduction import REDUCTIONS, Aggregation, Reducer, Reduction
-from gpulosses._core.sharding import row_template
-from gpulosses._dice.counts import not_normalised, soft_counts
+from gpulosses._core.sharding import broadcast_like, row_template
+from gpulosses._dice.arguments import class_position, classes_last, counted_axes, with_class_axis
+from gpulosses._dice.backends import Counter
+from gpulosses._dice.counts import not_normalised
 
 # Added to a class's squared size in the generalised loss. A class below it counts as absent.
 _SIZE_EPSILON = 1e-7
@@ -47,6 +46,7 @@ def dice_loss(
     class_axis: int = -1,
     where: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    implementation: Implementation = None,
 ) -> Array:
     """The Dice loss for segmentation, or the Tversky loss with other `alpha` and `beta`.
 
@@ -80,6 +80,7 @@ def dice_loss(
         class_axis: the axis of the classes, such as 1 for `(batch, classes, height, width)`.
         where: which pixels count. It broadcasts to the inputs' shape without a class axis.
         weights: multiplies each example's loss.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each example, and with `reduction="none"` for each class too, on the last axis.
@@ -102,14 +103,16 @@ def dice_loss(
         has_classes = p.ndim >= max(1, jnp.asarray(targets).ndim)
         # optax raises here, which costs a wait for the device. A traced call gets NaN.
         with jax.ensure_compile_time_eval():
-            if has_classes and not_normalised(p, _class_position(class_axis, p.shape)).any():
+            if has_classes and not_normalised(p, class_position(class_axis, p.shape)).any():
                 raise ValueError(
                     "With `apply_softmax=False`, `predictions` must be valid probability "
                     f"distributions, which sum to 1 over `class_axis={class_axis}`."
                 )
     options = class_weights, smooth, alpha, beta, apply_softmax, ignore_background, axis
     aggregation = Aggregation(where, weights, reduction)
-    return _dice_loss(predictions, targets, *options, squared, class_axis, aggregation)
+    return _dice_loss(
+        predictions, targets, *options, squared, class_axis, aggregation, implementation
+    )
 
 
 @compiled("apply_sigmoid", "squared", smooth=NON_NEGATIVE)
@@ -160,7 +163,7 @@ def binary_dice_loss(
     x, y = as_real_array("predictions", predictions), as_real_array("targets", targets)
     if x.ndim == y.ndim and x.shape[-1:] != (1,):
         x, y = x[..., None], y[..., None]
-    x, y = _with_class_axis(x, y, -1), _with_class_axis(y, x, -1)
+    x, y = with_class_axis(x, y, -1), with_class_axis(y, x, -1)
     check_same_shape(predictions=x, targets=y)  # `dice_loss` would also take class indices.
     losses = dice_loss(
         x, y, smooth=smooth, apply_softmax=apply_sigmoid, squared=squared, where=where
@@ -182,6 +185,7 @@ def multiclass_generalized_dice_loss(
     ignore_background: bool = False,
     class_axis: int = -1,
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Array:
     """The mean Dice loss, with more weight on rare classes.
 
@@ -201,6 +205,7 @@ def multiclass_generalized_dice_loss(
         class_axis: the axis of the classes, such as 1 for `(batch, classes, height, width)`.
         axis_name: inside `jax.shard_map`, the mesh axis over which the batch is sharded. Each
             device must hold whole examples.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         The loss, a scalar.
@@ -215,7 +220,7 @@ def multiclass_generalized_dice_loss(
         Sudre et al., *Generalised Dice overlap as a deep learning loss function for highly
         unbalanced segmentations*, 2017. <https://arxiv.org/abs/1707.03237>
     """
-    _, y = _classes_last(predictions, targets, class_axis)
+    _, y = classes_last(predictions, targets, class_axis)
     sizes = sum_across(jnp.sum(y, axis=tuple(range(y.ndim - 1))), axis_name)
     squares = jnp.square(sizes)
     is_absent = squares < _SIZE_EPSILON
@@ -229,6 +234,7 @@ def multiclass_generalized_dice_loss(
         apply_softmax=apply_softmax,
         ignore_background=ignore_background,
         class_axis=class_axis,
+        implementation=implementation,
     )
     return Reducer(losses, Aggregation(None, None, "mean", axis_name)).reduce(losses)
 
@@ -255,79 +261,37 @@ def _dice_loss(
     squared: bool,
     class_axis: int,
     aggregation: Aggregation,
+    implementation: Implementation,
 ) -> Array:
     reduction = aggregation.reduction  # As in optax, it is over the classes.
     check_option("reduction", reduction, REDUCTIONS)
-    x, y = _classes_last(predictions, targets, class_axis)
-    axes = _counted_axes(axis, class_axis, x.shape)
-    pixels = Reducer(row_template(x), Aggregation(aggregation.where))
-    kept = pixels.kept_or_all()[..., None]
-    x, y = pixels.mask(x), pixels.mask(y)
-    count_template = jnp.sum(x, axes)
-    alpha, beta = fit_like(count_template, "alpha", alpha), fit_like(count_template, "beta", beta)
-    is_contiguous = class_axis % x.ndim == x.ndim - 1
-    tp, errors = soft_counts(x, y, kept, alpha, beta, axes, apply_softmax, squared, is_contiguous)
-    losses = _share(errors, tp + fit_like(tp, "smooth", smooth))
+    x, _ = classes_last(predictions, targets, class_axis)
+    axes = counted_axes(axis, class_axis, x.shape)
+    counter = Counter(class_axis % x.ndim, axes, apply_softmax, squared, implementation)
+    pixels, per_class = Reducer(row_template(x), Aggregation(aggregation.where)), jnp.sum(x, axes)
+    arrays = [as_real_array("predictions", predictions), as_real_array("targets", targets)]
+    arrays += [fit_like(per_class, "alpha", alpha), fit_like(per_class, "beta", beta)]
+    if aggregation.where is not None:
+        arrays.append(broadcast_like(as_real_array("where", aggregation.where), pixels.ones))
 
-    if class_weights is not None:
-        losses *= fit_like(losses, "class_weights", class_weights)
+    factors = fit_like(per_class, "class_weights", 1 if class_weights is None else class_weights)
     if aggregation.weights is not None:
-        weights = fit_to("weights", aggregation.weights, losses.shape[:-1], losses.dtype)
-        has_pixels = jnp.any(jnp.broadcast_to(kept, x.shape), axes)
-        losses *= jnp.where(has_pixels, weights[..., None], 0)
-    if ignore_background and x.shape[-1] > 1:
-        losses = losses[..., 1:]
-    if reduction == "none":
-        return losses
-    return jnp.sum(losses, axis=-1) if reduction == "sum" else jnp.mean(losses, axis=-1)
+        weights = fit_to("weights", aggregation.weights, per_class.shape[:-1], x.dtype)
+        has_pixels = jnp.any(jnp.broadcast_to(pixels.kept_or_all()[..., None], x.shape), axes)
+        factors *= jnp.where(has_pixels, weights[..., None], 0)
+    options, num_classes = [fit_like(per_class, "smooth", smooth), factors], x.shape[-1]
 
+    def finish(tp: Array, errors: Array, smooth: Array, factors: Array) -> Array:
+        losses = _share(errors, tp + smooth) * factors
+        if ignore_background and num_classes > 1:
+            losses = losses[..., 1:]
+        if reduction == "none":
+            return losses
+        return jnp.sum(losses, axis=-1) if reduction == "sum" else jnp.mean(losses, axis=-1)
 
-def _classes_last(predictions: ArrayLike, targets: ArrayLike, class_axis: int) -> list[Array]:
-    """Both as floats of shape `(..., classes)`. XLA fuses the one-hot labels into their users."""
-    x, y = as_real_array("predictions", predictions), as_real_array("targets", targets)
-    position = _class_position(class_axis, max(x.shape, y.shape, key=len))
-    if x.ndim > y.ndim and x.shape[position] != 1:
-        pixels = x.shape[:position] + x.shape[position + 1 :]
-        if y.shape != pixels or jnp.issubdtype(y.dtype, jnp.floating):
-            raise ValueError(
-                f"`predictions` has shape {x.shape} and `targets` has shape {y.shape} and dtype "
-                f"{y.dtype}. Give them one shape, or pass integer class indices of shape {pixels}. "
-                f"The classes are taken to be on `class_axis={class_axis}`."
-            )
-        [x] = as_floats(predictions=jnp.moveaxis(x, position, -1))
-        return as_floats(predictions=x, targets=_one_hot(as_integers("targets", y), x))
-    if y.dtype == jnp.bfloat16:
-        # XLA may skip the rounding of a teacher's softmax, and leave a target just over 1.
-        y = lax.reduce_precision(y, exponent_bits=8, mantissa_bits=7)
-    x, y = _with_class_axis(x, y, position), _with_class_axis(y, x, position)
-    check_same_shape(predictions=x, targets=y)
-    return [jnp.moveaxis(a, position, -1) for a in as_floats(predictions=x, targets=y)]
-
-
-def _one_hot(labels: Array, x: Array) -> Array:
-    """NaN for a label outside x's classes. XLA would store a comparison's booleans in memory."""
-    is_outside = (labels < 0) | (labels >= x.shape[-1])
-    classes = lax.broadcast_to_rank(float_arange(x.shape[-1], x.dtype), x.ndim)
-    distances = nan_where(labels.astype(x.dtype), is_outside)[..., None] - classes
-    return jnp.maximum(1 - jnp.abs(distances), 0)
-
-
-def _class_position(class_axis: int, shape: tuple[int, ...]) -> int:
-    if not isinstance(class_axis, int | np.integer) or not -len(shape) <= class_axis < len(shape):
-        raise ValueError(f"`class_axis={class_axis}` is not an axis of an input of shape {shape}.")
-    return int(class_axis) % len(shape)
-
-
-def _with_class_axis(x: Array, other: Array, class_axis: int) -> Array:
-    return jnp.expand_dims(x, class_axis) if x.ndim == other.ndim - 1 else x
-
-
-def _counted_axes(axis: Axis, class_axis: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Where the user's `axis` is, once the classes have been moved to the end."""
-    if axis is None:
-        return tuple(range(1, len(shape) - 1))
-    order = sorted(range(len(shape)), key=lambda a: a == class_axis % len(shape))
-    return tuple(map(order.index, axes_of(axis, shape)))
+    if counter.may_use_kernel(x, reduction != "none", *arrays):
+        return counter.losses_in_kernel(finish, options, *arrays)
+    return finish(*counter.in_xla(*arrays), *options)
 
 
 def _share_derivative(part: Array, rest: Array) -> Array:

@@ -57,20 +57,31 @@ def _count(
 ) -> tuple[Array, Array]:
     def terms(x: PerClass, y: PerClass) -> tuple[PerClass, PerClass, PerClass]:
         p, not_p = link(x)
-        p = jnp.where(kept, p, 0)
-        over, under = p * (1 - y), not_p * y
-        if squared:
-            error = over - under  # p - y, without the cancellation where both are near 1.
-            over, under = jnp.where(error > 0, error**2, 0), jnp.where(error > 0, 0, error**2)
-        return p * y, over, under
+        return count_terms(squared, jnp.where(kept, p, 0), not_p, y)
 
-    tp, fp, fn = (_finite_cotangent(jnp.sum(term, axes)) for term in terms(x, y))
+    tp, errors = weigh_errors(alpha, beta, *(jnp.sum(term, axes) for term in terms(x, y)))
     # One GPU kernel takes only two sums over a leading axis. So the errors are weighed pixel by
     # pixel, and XLA drops FP and FN unless it needs the derivative in `alpha` or `beta`.
     _, over, under = terms(recomputed(x), as_probability(recomputed(y)))
     each = _weigh(jnp.expand_dims(alpha, axes), over) + _weigh(jnp.expand_dims(beta, axes), under)
-    errors = lax.stop_gradient(jnp.sum(each, axes))
-    return tp, straight_through(_weigh(alpha, fp) + _weigh(beta, fn), errors)
+    return tp, straight_through(errors, lax.stop_gradient(jnp.sum(each, axes)))
+
+
+def count_terms(
+    squared: bool, p: PerClass, not_p: PerClass, y: PerClass
+) -> tuple[PerClass, PerClass, PerClass]:
+    """What each pixel adds to TP, FP and FN."""
+    over, under = p * (1 - y), not_p * y
+    if squared:
+        error = over - under  # p - y, without the cancellation where both are near 1.
+        over, under = jnp.where(error > 0, error**2, 0), jnp.where(error > 0, 0, error**2)
+    return p * y, over, under
+
+
+def weigh_errors(alpha: Array, beta: Array, *counts: Array) -> tuple[Array, Array]:
+    """From TP, FP and FN to TP and `alpha FP + beta FN`."""
+    tp, fp, fn = map(_finite_cotangent, counts)
+    return tp, _weigh(alpha, fp) + _weigh(beta, fn)
 
 
 def not_normalised(p: Array, class_axis: int) -> Array:

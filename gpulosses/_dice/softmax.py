@@ -74,7 +74,7 @@ def _in_two_passes(x: PerClass) -> Statistics:
 def _softmax(is_contiguous: bool, statistics: Statistics, x: PerClass) -> Probabilities:
     max_logit, others = statistics
     p = _exp_difference(x, max_logit) / (1 + others)
-    return p, jnp.where(_dominates(p), others * p, 1 - p)
+    return p, jnp.where(dominates(p), others * p, 1 - p)
 
 
 @_softmax.defjvp
@@ -93,7 +93,7 @@ def _contiguous_jvp(statistics: Statistics, x: PerClass, d_x: PerClass) -> PerCl
     exps = jnp.exp(jnp.where(x == jnp.inf, 0, x - shift))
     p = straight_through(_softmax(True, statistics, x)[0], exps / row_sum(exps))
     # With tangents relative to a dominant class's, its derivative is a sum of the other p.
-    is_top = _dominates(p)
+    is_top = dominates(p)
     terms = p * jnp.where(is_top, 0, d_x - row_sum(jnp.where(is_top, d_x, 0)))
     return terms - p * row_sum(terms)
 
@@ -102,10 +102,10 @@ def _strided_jvp(statistics: Statistics, x: PerClass, d_x: PerClass) -> PerClass
     """Here a sum that depends on another would cost a pass, so the two are independent."""
     copies = x, recomputed(x), recomputed(x, 2)
     (p, not_p), (q, _), (r, _) = (_softmax(False, statistics, copy) for copy in copies)
-    is_top, terms = _dominates(p), p * d_x
+    is_top, terms = dominates(p), p * d_x
     at_top, elsewhere = row_sum(jnp.where(is_top, terms, 0)), row_sum(jnp.where(is_top, 0, terms))
     own = jnp.where(is_top, not_p * terms, terms)
-    return own - q * elsewhere - jnp.where(_dominates(r), 0, r) * at_top
+    return own - q * elsewhere - jnp.where(dominates(r), 0, r) * at_top
 
 
 def _odds(x: Array, other: Array) -> Array:
@@ -135,7 +135,7 @@ def _softmax_of_two_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     return _softmax_of_two(*primals), (d_p, -d_p)
 
 
-def _dominates(p: PerClass) -> Array:
+def dominates(p: PerClass) -> Array:
     """Where 1 - p would cancel. However p is rounded, that is at most one class of a pixel."""
     return p > 0.75
 

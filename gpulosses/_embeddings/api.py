@@ -1,6 +1,7 @@
 """The public losses of embeddings."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -12,11 +13,13 @@ from gpulosses._core.arguments import as_floats, as_real_array, fit_like, fit_to
 from gpulosses._core.autodiff import straight_through
 from gpulosses._core.axes import Axis, RowReducer, as_vectors, entry_mask
 from gpulosses._core.collectives import any_across, concatenated, own_part
+from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import NON_NEGATIVE, POSITIVE, compiled
 from gpulosses._core.numerics import nan_where, positive_part, softplus
 from gpulosses._core.reduction import Aggregation, AxisName, Reducer, Reduction
+from gpulosses._core.row_losses import RowLoss
 from gpulosses._core.sharding import gathered
-from gpulosses._embeddings.cosines import divide, normalize, similarity_and_distance
+from gpulosses._embeddings.cosines import divide, normalize, on_row, similarity_and_distance
 from gpulosses._embeddings.lengths import difference, distances_from
 from gpulosses._embeddings.norms import norm
 
@@ -32,6 +35,7 @@ def cosine_similarity(
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Array:
     """The cosine of the angle between two vectors.
 
@@ -49,6 +53,7 @@ def cosine_similarity(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One cosine for each pair of vectors, or a scalar if reduced.
@@ -61,7 +66,7 @@ def cosine_similarity(
     """
     a, b = _cosine_inputs(predictions, targets, axis, reduction)
     reducer = RowReducer(a, axis, Aggregation(where, weights, reduction, axis_name))
-    return reducer.reduce(_compare(reducer, a, b, epsilon, (predictions, targets))[0])
+    return _compare(False, reducer, a, b, epsilon, (predictions, targets), implementation)
 
 
 @compiled(epsilon=NON_NEGATIVE)
@@ -75,6 +80,7 @@ def cosine_distance(
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Array:
     """One minus the cosine of the angle between two vectors.
 
@@ -92,6 +98,7 @@ def cosine_distance(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One distance for each pair of vectors, or a scalar if reduced.
@@ -103,11 +110,13 @@ def cosine_distance(
         5e-09
     """
     a, b = _cosine_inputs(predictions, targets, axis, reduction)
-    reducer = RowReducer(a, axis, Aggregation(where, weights, reduction, axis_name))
-    _, distances = _compare(reducer, a, b, epsilon, (predictions, targets))
-    if reduction == "none":
-        reducer = Reducer(distances, Aggregation(None, weights, reduction, axis_name))
-    return reducer.reduce(distances)
+    aggregation = Aggregation(where, weights, reduction, axis_name)
+    reducer = RowReducer(a, axis, Aggregation(where) if reduction == "none" else aggregation)
+    distances = _compare(True, reducer, a, b, epsilon, (predictions, targets), implementation)
+    if reduction != "none":
+        return distances
+    distances += (~reducer.kept_or_all()).astype(a.dtype)
+    return Reducer(distances, aggregation.with_where(None)).reduce(distances)
 
 
 @compiled(norm_degree=POSITIVE._replace(static=(2,)), eps=NON_NEGATIVE)
@@ -235,9 +244,24 @@ def _cosine_inputs(
 
 
 def _compare(
-    reducer: RowReducer, a: Array, b: Array, epsilon: ArrayLike, given: Sequence[ArrayLike]
-) -> tuple[Array, Array]:
-    """a and b are the `given` arrays, broadcast."""
+    is_distance: bool,
+    reducer: RowReducer,
+    a: Array,
+    b: Array,
+    epsilon: ArrayLike,
+    given: Sequence[ArrayLike],
+    implementation: Implementation,
+) -> Array:
+    """The reduced cosines or distances. a and b are the `given` arrays, broadcast."""
     epsilon = fit_to("epsilon", epsilon, (), a.dtype)
     are_repeated = all(jnp.size(x) != a.size for x in given)
-    return similarity_and_distance(reducer.take(a), reducer.take(b), epsilon, are_repeated)
+
+    def losses(a: Array, b: Array, epsilon: Array) -> Array:
+        return similarity_and_distance(a, b, epsilon, are_repeated)[is_distance]
+
+    rows = RowLoss(
+        "cosine", given, losses, functools.partial(on_row, is_distance), implementation, 2
+    )
+    if (result := rows.in_kernel(reducer, reducer.rows(a), reducer.rows(b), epsilon)) is not None:
+        return result
+    return reducer.reduce(losses(reducer.take(a), reducer.take(b), epsilon))

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from gpulosses._core.autodiff import add_up, perturbed, straight_through
 from gpulosses._core.compat import custom_jvp
 from gpulosses._core.fusion import recomputed
-from gpulosses._core.numerics import divide_or_zero
+from gpulosses._core.numerics import divide_or_zero, row_sum
 from gpulosses._embeddings.lengths import (
     Angle,
     Length,
@@ -42,6 +42,36 @@ def similarity_and_distance(
     One pass finds the `Angle`, and a second gives both the result and its gradient.
     """
     return _compare(a, b, epsilon, angle_between(a, b, are_repeated))
+
+
+def on_row(is_distance: bool, a: Vectors, b: Vectors, epsilon: Scalar) -> list[Array]:
+    """The cosine, or 1 minus it, and both gradients, for a kernel that holds a and b in registers.
+
+    It works on copies that are scaled by powers of two, which is exact.
+    """
+    lengths = length_of(a), length_of(b)
+    u, v = _Unit(a, lengths[0], epsilon), _Unit(b, lengths[1], epsilon)
+    a, b = lengths[0].rescale(a), lengths[1].rescale(b)
+    dot, squares = row_sum(a * b), (row_sum(a * a), row_sum(b * b))
+    to_u, to_v = (divide_or_zero(x.length, y.scaled) for x, y in zip((u, v), lengths, strict=True))
+    cosine, b_across = dot * to_u * to_v, _across(b, a, dot, squares[0])
+    if is_distance:
+        # 1 - cos would cancel at small angles, but sin² / (1 + cos) does not.
+        sine_squared = divide_or_zero(row_sum(b_across * b_across), squares[1])
+        is_acute = (cosine > 0.5) & ~u.is_short & ~v.is_short
+        value = jnp.where(is_acute, sine_squared / (1 + jnp.maximum(cosine, 0)), 1 - cosine)
+        to_u, to_v = -to_u, -to_v
+    else:
+        value = cosine
+    d_a = jnp.where(u.is_short, b, b_across) * to_v * u.inverse
+    d_b = jnp.where(v.is_short, a, _across(a, b, dot, squares[1])) * to_u * v.inverse
+    return [value, d_a, d_b]
+
+
+def _across(x: Vectors, axis: Vectors, dot: PerVector, square: PerVector) -> Vectors:
+    """x less its projection on `axis`. A second step removes the rounding error of the first."""
+    rest = x - jnp.where(dot == square, 1, divide_or_zero(dot, square)) * axis
+    return rest - divide_or_zero(row_sum(rest * axis), square) * axis
 
 
 class _Unit:

@@ -40,8 +40,11 @@ class Length(NamedTuple):
         """0 for a zero vector."""
         return jnp.where(self.scaled == 0, 0, divide_or_zero(self.scale, self.scaled))
 
+    def rescale(self, x: Vectors) -> Vectors:
+        return _rescale(x, self.scale)
+
     def direction(self, x: Vectors) -> Vectors:
-        return divide_or_zero(_rescale(x, self.scale), self.scaled)
+        return divide_or_zero(self.rescale(x), self.scaled)
 
 
 class Angle(NamedTuple):

@@ -1,4 +1,4 @@
-"""Float32 operations that Pallas lacks or lowers slowly, written with Mosaic's internals.
+"""Operations that Pallas lacks or lowers slowly, written with Mosaic's internals.
 
 The interpreter cannot run these, so `tests/kernels.py` has a stand-in for each.
 """
@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, math, memref, nvvm
+from jaxlib.mlir.dialects import arith, llvm, math, memref, nvvm, vector
 from jaxtyping import Array
 
-from gpulosses._mosaic.registers import zeros
+from gpulosses._mosaic.registers import PER_THREAD, Fragment, PerThread, zeros
 
 
 def has_tma() -> bool:
@@ -36,6 +37,7 @@ def _binary(instruction: Callable[..., Any], x: Array, y: Array, layout: Any) ->
     return _inline(emit, (layout, layout), x.shape, layout)(x, y)
 
 
+# These take float32.
 # One instruction, right to 1 ulp. Pallas lowers `1 / x` to about ten.
 reciprocal = functools.partial(_unary, nvvm.rcp_approx_ftz_f)
 # Pallas would write these as inline assembly, whose repeats LLVM cannot merge.
@@ -49,14 +51,88 @@ def load_repeated(ref: Any, repeats: int, rows: int) -> Array:
     """`jnp.repeat(ref[...], repeats, axis=0)[:rows]`, in the layout of a wgmma operand."""
     shape, layout = (rows, ref.shape[1]), plgpu.Layout.WGMMA
 
-    def gather(_: Any, source: Any, template: Any) -> Any:
+    def emit(_: Any, source: Any, template: Any) -> Any:
         def element(_: Any, index: Any) -> Any:
             row = arith.divui(index[0], mgpu.c(repeats, ir.IndexType.get()))
             return memref.load(source, [row, index[1]])
 
         return template.foreach(element, create_array=True)
 
-    return _inline(gather, (plgpu.RefType(), layout), shape, layout)(ref, zeros(shape, layout))
+    return _inline(emit, (plgpu.RefType(), layout), shape, layout)(ref, zeros(shape, layout))
+
+
+def gather(ref: Any, starts: Array, fragment: Fragment) -> Array:
+    """Each vector from its own place in a flat `ref`, which must be a multiple of its size."""
+    alignment = fragment.vector_size * ref.dtype.itemsize
+
+    def emit(_: Any, source: Any, starts: Any) -> Any:
+        kind = ir.VectorType.get((fragment.vector_size,), ir.MemRefType(source.type).element_type)
+        loaded = [vector.load(kind, source, [i], alignment=alignment) for i in _indices(starts)]
+        return _from_registers(loaded, fragment, ref.dtype)
+
+    arg_types = plgpu.RefType(), fragment.starts.layout
+    return _inline(emit, arg_types, fragment.shape, fragment.layout, ref.dtype)(ref, starts)
+
+
+def scatter(ref: Any, starts: Array, mask: Array, values: Array, fragment: Fragment) -> None:
+    """The opposite of `gather`, for the vectors that `mask` picks."""
+    alignment = fragment.vector_size * ref.dtype.itemsize
+
+    def emit(_: Any, target: Any, starts: Any, mask: Any, values: Any) -> None:
+        stores = zip(_indices(starts), _entries(mask), values.registers.flat, strict=True)
+        for index, is_picked, value in stores:
+            with mgpu.when(is_picked):
+                vector.store(value, target, [index], alignment=alignment)
+
+    arg_types = plgpu.RefType(), fragment.starts.layout, fragment.starts.layout, fragment.layout
+    plgpu.inline_mgpu(arg_types=arg_types)(emit)(ref, starts, mask, values)
+
+
+def spread(x: Array, fragment: Fragment) -> Array:
+    """Repeats what has one entry for each thread, or one for each vector."""
+    given = Fragment(x.size // Fragment().shape[0])
+
+    def emit(_: Any, array: Any) -> Any:
+        kind = ir.VectorType.get((fragment.vector_size,), array.mlir_dtype)
+        repeats = fragment.num_vectors // given.num_vectors
+        vectors = [vector.broadcast(kind, entry) for entry in _entries(array)]
+        return _from_registers(vectors * repeats, fragment, x.dtype)
+
+    return _inline(emit, (given.layout,), fragment.shape, fragment.layout, x.dtype)(x)
+
+
+def reduce_in_thread(x: Array, fragment: Fragment, is_max: bool) -> PerThread:
+    """The sum or the largest of each thread's float32 entries."""
+    combine = arith.maximumf if is_max else arith.addf
+
+    def emit(_: Any, array: Any) -> Any:
+        total = functools.reduce(combine, _entries(array))
+        as_vector = vector.broadcast(ir.VectorType.get((1,), total.type), total)
+        return _from_registers([as_vector], Fragment(), x.dtype)
+
+    return _inline(emit, (fragment.layout,), Fragment().shape, PER_THREAD)(x)
+
+
+def shuffle(x: Array, fragment: Fragment, distance: int) -> Array:
+    """Thread t gets the float32 entries of thread `t ^ distance`, which is in the same warp."""
+    return _unary(lambda value: mgpu.utils.shfl_bfly(value, distance), x, fragment.layout)
+
+
+def _entries(array: Any) -> list[Any]:
+    positions = range(array.layout.vec_size)
+    return [vector.extract(x, [], [i]) for x in array.registers.flat for i in positions]
+
+
+def _indices(array: Any) -> list[Any]:
+    return [arith.index_castui(ir.IndexType.get(), x) for x in _entries(array)]
+
+
+def _from_registers(registers: list[Any], fragment: Fragment, dtype: Any) -> Any:
+    return mgpu.FragmentedArray(
+        _registers=np.array(registers, object),
+        _layout=fragment.layout.to_mgpu(),
+        _is_signed=mgpu.utils.is_signed(dtype),
+    )
 
 
 def ptx(code: str, ref: Any = None, *scalars: Array) -> None:
@@ -73,6 +149,8 @@ def ptx(code: str, ref: Any = None, *scalars: Array) -> None:
     plgpu.inline_mgpu(arg_types=tuple(arg_types))(emit)(*refs, *scalars)
 
 
-def _inline(emit: Callable[..., Any], arg_types: Any, shape: Any, layout: Any) -> Any:
-    result = plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=layout)
+def _inline(
+    emit: Callable[..., Any], arg_types: Any, shape: Any, layout: Any, dtype: Any = jnp.float32
+) -> Any:
+    result = plgpu.ShapeDtypeStruct(shape, dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=result)(emit)

@@ -2,17 +2,46 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from gpulosses._mosaic import WARPGROUP
 
 PER_THREAD = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
 
 PerThread = Float[Array, "128"]
+
+
+class Fragment(NamedTuple):
+    """A flat array, of which each thread holds `num_vectors` vectors.
+
+    Reshaped to `(num_vectors, 128, vector_size)`, it has the thread on its middle axis.
+    """
+
+    num_vectors: int = 1
+    vector_size: int = 1
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.num_vectors * WARPGROUP * self.vector_size,)
+
+    @property
+    def layout(self) -> Any:
+        return plgpu.Layout.WG_STRIDED(self.shape, self.vector_size)
+
+    @property
+    def starts(self) -> "Fragment":
+        """With one entry for each vector."""
+        return Fragment(self.num_vectors)
+
+    def iota(self) -> Array:
+        return plgpu.broadcasted_iota(jnp.int32, self.shape, 0, layout=self.layout)
+
+    def full(self, value: ArrayLike) -> Array:
+        return plgpu.layout_cast(jnp.full(self.shape, value), self.layout)
 
 
 def load_per_thread(ref: Any) -> PerThread:

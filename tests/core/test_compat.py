@@ -126,7 +126,8 @@ def test_interpret():
         return (jax.lax.cos_p if primitive is jax.lax.sin_p else primitive).bind(*inputs, **params)
 
     nested = jax.jit(lambda x: 2 * with_derivatives(jnp.cos)(jnp.sin)(x))
-    np.testing.assert_array_equal(compat.interpret(nested, [jnp.zeros(3)], apply), [[2, 2, 2]])
+    results = compat.interpret(nested, [jax.ShapeDtypeStruct((), "float32")], [jnp.zeros(3)], apply)
+    np.testing.assert_array_equal(results, [[2, 2, 2]])
 
 
 def test_in_mesh():

@@ -1,0 +1,183 @@
+"""The route of a loss of two rows, such as logits and labels, to a kernel that reads them once."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from gpulosses._core import explanation
+from gpulosses._core.arguments import static_shape
+from gpulosses._core.autodiff import partial_by_position
+from gpulosses._core.axes import RowReducer
+from gpulosses._core.collectives import AxisName
+from gpulosses._core.compat import interpret
+from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
+from gpulosses._core.early_gradients import Positions, with_early_gradients
+from gpulosses._core.partitioning import Coupling, Split, numbered
+
+# A block of threads holds a row this long in its registers.
+MAX_SHORT_ROW = 4096
+# Below this, a call's time is that of its launches, and XLA can fuse the loss with its neighbours.
+_MIN_SIZE_FOR_KERNEL = 2**18
+_MAX_SIZE = 2**31 - 2**20  # A block counts a little past the end, in 32 bits.
+
+
+def short_row_kernel(name: str, run: Callable[..., Any], x: Array, needs: Sequence[Need]) -> Kernel:
+    """A back end that runs `_mosaic.short_rows` over the last axis of x, its first argument."""
+    *rows, length = static_shape(x)
+    lengths = f"the kernel takes rows of 2 to {MAX_SHORT_ROW:,} entries, not {length:,}"
+    fits = [
+        Need(2 <= length <= MAX_SHORT_ROW, lengths),
+        Need(
+            math.prod(rows) * length <= _MAX_SIZE, f"the kernel takes up to {_MAX_SIZE:,} entries"
+        ),
+    ]
+    return Kernel(name, run, [], [*needs, *fits], is_large, smem_bytes=80 * 2**10)
+
+
+def is_large(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
+    size = math.prod(shape)
+    otherwise = f"XLA is faster below {_MIN_SIZE_FOR_KERNEL:,} entries, and there are {size:,}"
+    return Need(size >= _MIN_SIZE_FOR_KERNEL, otherwise)
+
+
+def stored_dtype(x: ArrayLike) -> Any:
+    """That in which a kernel reads x. Half precision stays as it is."""
+    dtype = jnp.asarray(x).dtype
+    return dtype if dtype in (jnp.bfloat16, jnp.float16) else jnp.float32
+
+
+def takes_gradient_of(x: ArrayLike) -> Need:
+    """A float16 gradient would underflow in the kernel, before a loss scale reached it."""
+    return Need(stored_dtype(x) != jnp.float16, "the kernel does not take float16 inputs")
+
+
+@dataclasses.dataclass(frozen=True)
+class RowLoss:
+    """A loss of rows x and y, and of any scalar options.
+
+    Attributes:
+        name: for `explain`.
+        given: x and y as the user gave them.
+        losses: from those arguments, in their compute dtype, to each row's loss. It runs anywhere,
+            and gives every derivative.
+        formula: from one row of each to its loss and its gradients, in a form that `_mosaic.lanes`
+            can run. With `None`, short rows have no kernel of their own.
+        num_gradients: 1 if the kernels give the gradient in x, and 2 if they give that in y too.
+        long_row_kernels: from x, y, whether the gradient is wanted, and their needs.
+    """
+
+    name: str
+    given: Sequence[ArrayLike]
+    losses: Callable[..., Array]
+    formula: Callable[..., Sequence[Array]] | None
+    implementation: Implementation
+    num_gradients: int = 1
+    long_row_kernels: Callable[..., list[Kernel]] = lambda *_: []
+
+    def in_kernel(self, reducer: RowReducer, x: Array, y: Array, *options: Array) -> Array | None:
+        """The reduced losses, or `None` if no kernel may run. If one was named, it must.
+
+        x and y are broadcast and in rows, but need not be masked.
+        """
+        takes_rows = "the kernel takes masks of examples, but not of classes or features"
+        needs = [
+            float32_only(x),
+            *map(takes_gradient_of, self.given[: self.num_gradients]),
+            Need(not reducer.masks_entries, takes_rows),
+            Need(static_shape(x)[-1] > 0, "the kernel needs rows of at least one entry"),
+        ]
+        if self.implementation is None:
+            is_stored = reducer.is_contiguous and all(jnp.size(z) == x.size for z in self.given)
+            needs.append(Need(is_stored, "XLA is faster on a broadcast input or a leading `axis`"))
+        x, y = (z.astype(stored_dtype(given)) for z, given in zip((x, y), self.given, strict=True))
+        if not self._op((), [x, y], needs).candidates(x):
+            return None
+
+        def evaluate(wanted: Positions, scales: Array, kept: Array, *arrays: Array) -> Any:
+            arrays = (*arrays[:2], scales, kept, *arrays[2:])
+            return self._op(wanted, arrays)(*arrays)
+
+        def scaled(scale: Array, expected: float = 1) -> Array:
+            # Where all rows are alike, scalars save the launches that would fill their arrays.
+            is_plain = reducer.kept is None and reducer.weights is None
+            scales = scale if is_plain else reducer.weights_or_ones() * scale
+            kept = jnp.array(True) if reducer.kept is None else reducer.kept
+            positions = tuple(range(self.num_gradients))
+            losses = with_early_gradients(self._masked, evaluate, positions, expected)
+            return losses(scales, kept, x, y, *options)
+
+        if reducer.reduction != "none":
+            return reducer.reduce_fused(scaled)
+        return scaled(jnp.ones((), jnp.float32), 1 / math.prod(static_shape(x)[:-1]))
+
+    def _op(self, wanted: Positions, arrays: Sequence[Array], needs: Sequence[Need] = ()) -> Op:
+        """From `(x, y, scales, kept, *options)` to the losses and the `wanted` gradients."""
+        x, y, *others = arrays
+        rows = numbered("rows", x.ndim - 1)
+        whole = (*rows, None if self.formula is None else "entries")
+        on_row = functools.partial(self._on_row, wanted)
+        kernels, coupling = self.long_row_kernels(x, y, bool(wanted), needs), None
+        if self.formula is not None:
+            run = functools.partial(_on_short_rows, on_row)
+            kernels = [short_row_kernel(self.name, run, x, needs), *kernels]
+            coupling = Coupling("entries", functools.partial(_across_devices, on_row, x.shape[-1]))
+        arguments = [whole, whole, *(rows[: z.ndim] for z in others)]
+        split = Split(arguments, [rows, *[whole] * len(wanted)], coupling)
+        return Op(functools.partial(self._in_xla, wanted), kernels, split, self.implementation)
+
+    def _in_xla(self, wanted: Positions, *arrays: Array) -> list[Array]:
+        x, y, scales, kept, *options = arrays
+        losses = partial_by_position(functools.partial(self._masked, kept), (x, y, *options))
+        values, pullback = jax.vjp(losses, {i: arrays[i] for i in wanted})
+        return [values, *pullback(scales * jnp.ones_like(values))[0].values()]
+
+    def _masked(self, kept: Array, x: Array, y: Array, *options: Array) -> Array:
+        is_kept = kept[..., None] if kept.ndim else kept
+        x, y = (jnp.where(is_kept, z.astype(jnp.float32), 0) for z in (x, y))
+        return jnp.where(kept, self.losses(x, y, *options), 0)
+
+    def _on_row(self, wanted: Positions, *arrays: Array) -> list[Array]:
+        x, y, scale, kept, *options = arrays
+        formula: Any = self.formula
+        loss, *gradients = formula(x.astype(jnp.float32), y.astype(jnp.float32), *options)
+        scaled = (jnp.where(kept, gradients[i] * scale, 0).astype(arrays[i].dtype) for i in wanted)
+        return [jnp.where(kept, loss, 0).reshape(()), *scaled]
+
+
+def _on_short_rows(on_row: Callable[..., Any], *arrays: Array) -> list[Array]:
+    from gpulosses._mosaic.short_rows import map_rows
+
+    x, y, *others = arrays
+    rows = (z.reshape(1, -1, x.shape[-1]) for z in (x, y))
+    losses, *gradients = map_rows("row_loss", on_row, *rows, *(z.reshape(1, -1, 1) for z in others))
+    return [losses.reshape(x.shape[:-1]), *(z.reshape(x.shape) for z in gradients)]
+
+
+def _across_devices(
+    on_row: Callable[..., Any], length: int, axis_name: AxisName, *shards: Array
+) -> list[Array]:
+    """Runs `on_row` on a part of each row, with its sums and maxima taken over all devices."""
+    explanation.record("xla", "the kernel needs whole rows, and these are sharded")
+    size = shards[0].shape[-1]
+    is_real = lax.axis_index(axis_name) * size + jnp.arange(size, dtype=jnp.int32) < length
+
+    def apply(primitive: Any, params: dict[str, Any], inputs: list[Array]) -> Array:
+        if primitive is lax.reduce_sum_p:
+            return lax.psum(jnp.sum(inputs[0], where=is_real), axis_name)
+        if primitive is lax.reduce_max_p:
+            return lax.pmax(jnp.max(inputs[0], where=is_real, initial=-jnp.inf), axis_name)
+        return primitive.bind(*inputs, **params)
+
+    def run(*row: Array) -> list[Array]:
+        return interpret(on_row, [jax.ShapeDtypeStruct(z.shape, z.dtype) for z in row], row, apply)
+
+    for _ in shards[0].shape[:-1]:
+        run = jax.vmap(run, [0 if z.ndim else None for z in shards])
+    return run(*shards)

@@ -1,0 +1,32 @@
+"""The back ends for long rows of soft labels: of the cross-entropy, and of the KL divergences."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gpulosses._categorical.softmax import Logits, PerRow
+from gpulosses._core.arguments import static_shape
+from gpulosses._core.autodiff import Formula
+from gpulosses._core.dispatch import Kernel, Need
+from gpulosses._core.row_losses import is_large
+from gpulosses._cross_entropy.backends import holding_rows
+
+
+def long_row_kernels(
+    term: Formula | None, x: Logits, y: Logits, with_gradient: bool, needs: Sequence[Need]
+) -> list[Kernel]:
+    """For a `RowLoss`. `term` is what a class adds to a divergence, or `None` for cross-entropy."""
+
+    def run(x: Logits, y: Logits, scales: PerRow, kept: Array) -> list[Array]:
+        from gpulosses._cross_entropy.soft_kernel import SoftKernel
+
+        per_row = (jnp.broadcast_to(z, x.shape[:-1]) for z in (scales, kept))
+        return SoftKernel(term, x.dtype if with_gradient else None)(x, y, *per_row)
+
+    if term is None:
+        kernel = Kernel("soft cross-entropy", run, [], needs, is_large)
+    else:
+        loses = Need(False, "XLA already makes one pass over a divergence")
+        kernel = Kernel("divergence", run, [], needs, lambda *_: loses)
+    return holding_rows(kernel, static_shape(x)[-1] * (x.dtype.itemsize + y.dtype.itemsize))

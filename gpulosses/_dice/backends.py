@@ -1,0 +1,116 @@
+"""From pixels to soft counts, in XLA or in the kernels, and from those to each example's loss."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gpulosses._core.arguments import static_shape
+from gpulosses._core.dispatch import Implementation, Need, Op, float32_only
+from gpulosses._core.early_gradients import Positions, with_early_gradients
+from gpulosses._core.partitioning import Split, numbered
+from gpulosses._core.reduction import Aggregation, Reducer
+from gpulosses._core.row_losses import short_row_kernel, takes_gradient_of
+from gpulosses._core.sharding import row_template
+from gpulosses._dice.arguments import classes_last
+from gpulosses._dice.counts import soft_counts
+
+# A block takes the pixels of one example, so with fewer most of its threads would be idle.
+_MIN_ENTRIES_PER_EXAMPLE = 2**11
+_PER_CLASS = "examples", None
+
+
+@dataclasses.dataclass(frozen=True)
+class Counter:
+    """Finds TP and `alpha FP + beta FN`.
+
+    Its arrays are the predictions and the targets as the user gave them, `alpha` and `beta` for
+    each count, and any mask of the pixels.
+
+    Attributes:
+        axes: to count over, once the classes are last.
+    """
+
+    class_axis: int
+    axes: tuple[int, ...]
+    are_logits: bool
+    squared: bool
+    implementation: Implementation
+
+    def in_xla(self, x: Array, y: Array, alpha: Array, beta: Array, *where: Array) -> list[Array]:
+        x, y = classes_last(x, y, self.class_axis)
+        pixels = Reducer(row_template(x), Aggregation(*where))
+        arrays = pixels.mask(x), pixels.mask(y), pixels.kept_or_all()[..., None], alpha, beta
+        options = self.axes, self.are_logits, self.squared, self.class_axis == x.ndim - 1
+        return list(soft_counts(*arrays, *options))
+
+    def may_use_kernel(self, x: Array, reduces_classes: bool, *arrays: Array) -> bool:
+        """If it was named, it must. x is the predictions, as `classes_last` gives them."""
+        counts_pixels = x.ndim > 2 and self.axes == tuple(range(1, x.ndim - 1))
+        needs = [
+            float32_only(x),
+            takes_gradient_of(arrays[0]),
+            Need(jnp.issubdtype(arrays[0].dtype, jnp.floating), "the kernel takes float logits"),
+            Need(self.are_logits, "the kernel takes logits, and not probabilities"),
+            Need(self.class_axis == x.ndim - 1, "the kernel needs the classes on the last axis"),
+            Need(counts_pixels, "the kernel counts over all axes but the batch and the classes"),
+            Need(reduces_classes, "the kernel needs a `reduction` over the classes"),
+        ]
+        if self.implementation is None:
+            is_large = math.prod(static_shape(x)[1:]) >= _MIN_ENTRIES_PER_EXAMPLE
+            needs.append(Need(is_large, "XLA is faster where each example has so few pixels"))
+        return bool(self._counts_op([x, *arrays[1:]], needs).candidates(x))
+
+    def losses_in_kernel(
+        self, finish: Callable[..., Array], options: Sequence[Array], *arrays: Array
+    ) -> Array:
+        """`finish(tp, errors, *options)`, which is one loss for each example."""
+        count = len(arrays)
+
+        def reference(_: Array, *inputs: Array) -> Array:
+            return finish(*self.in_xla(*inputs[:count]), *inputs[count:])
+
+        def evaluate(wanted: Positions, scale: Array, _: Array, *inputs: Array) -> list[Array]:
+            own, options = inputs[:count], inputs[count:]
+            losses, pullback = jax.vjp(lambda *x: finish(*x, *options), *self._counts_op(own)(*own))
+            if not wanted:
+                return [losses]
+            return [losses, *self._gradient_op(own)(*own, *pullback(scale * jnp.ones_like(losses)))]
+
+        losses = with_early_gradients(reference, evaluate, (0,), 1 / static_shape(arrays[0])[0])
+        return losses(jnp.ones((), jnp.float32), jnp.array(True), *arrays, *options)
+
+    def _counts_op(self, arrays: Sequence[Array], needs: Sequence[Need] = ()) -> Op:
+        def in_kernel(*arrays: Array) -> list[Array]:
+            from gpulosses._dice import kernel
+
+            return kernel.counts(self.squared, *arrays)
+
+        split = Split(_axes_of(*arrays), [_PER_CLASS] * 2)
+        kernels = [short_row_kernel("dice", in_kernel, arrays[0], needs)]
+        return Op(self.in_xla, kernels, split, self.implementation)
+
+    def _gradient_op(self, arrays: Sequence[Array]) -> Op:
+        """It also takes the cotangents of the counts, last."""
+
+        def in_xla(x: Array, *rest: Array) -> list[Array]:
+            return list(jax.vjp(lambda x: self.in_xla(x, *rest[:-2]), x)[1](list(rest[-2:])))
+
+        def in_kernel(*arrays: Array) -> list[Array]:
+            from gpulosses._dice import kernel
+
+            return [kernel.gradient(self.squared, *arrays[-2:], *arrays[:-2])]
+
+        axes = _axes_of(*arrays)
+        split = Split([*axes, _PER_CLASS, _PER_CLASS], axes[:1])
+        kernels = [short_row_kernel("dice", in_kernel, arrays[0], [])]
+        return Op(in_xla, kernels, split, self.implementation)
+
+
+def _axes_of(x: Array, y: Array, *rest: Array) -> list[Any]:
+    whole = "examples", *numbered("pixels", x.ndim - 2), None
+    return [whole, whole[: y.ndim], _PER_CLASS, _PER_CLASS, *[whole[:-1]] * len(rest[2:])]
