@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from gpulosses._categorical.softmax import Logits, PerRow
 from gpulosses._core.autodiff import Pullback, mask_cotangent, with_vjp
+from gpulosses._core.early_gradients import cotangent_ratio
 from gpulosses._core.numerics import safe_mul
 
 PerClass = Float[Array, " classes"]
@@ -60,20 +61,31 @@ class Head(Protocol):
 
 
 def scaled_losses(
-    head: Head, logits: Logits, rows: RowInputs, per_class: PerClass | None, store_as: Any = None
+    head: Head,
+    logits: Logits,
+    rows: RowInputs,
+    per_class: PerClass | None,
+    store_as: Any = None,
+    expected: float = 1,
 ) -> PerRow:
-    """Each row's loss times its scale, with the head's derivatives."""
+    """Each row's loss times its scale, with the head's derivatives.
+
+    The head scales its gradient for the `expected` cotangent, as in `_core.early_gradients`.
+    """
 
     def losses(logits: Logits, rows: RowInputs, per_class: Array | None) -> PerRow:
         return safe_mul(rows.scales, head(logits, rows, per_class).losses)
 
     def vjp(_: Any, logits: Logits, rows: RowInputs, per_class: Any) -> tuple[PerRow, Pullback]:
-        losses, d_logits, *derivatives = head(logits, rows, per_class, store_as)
-        gradients = d_logits, losses, *scale_rows(derivatives, rows.scales)
+        early = rows._replace(scales=rows.scales * expected)
+        losses, gradient, *derivatives = head(logits, early, per_class, store_as)
+        gradients = losses, *scale_rows(derivatives, rows.scales)
 
         def pullback(cotangent: PerRow) -> tuple[Logits, Any, Array | None]:
             factors = mask_cotangent(rows.kept, cotangent)
-            d_logits, d_scales, d_targets, d_classes = scale_rows(gradients, factors)
+            d_scales, d_targets, d_classes = scale_rows(gradients, factors)
+            ratios = mask_cotangent(rows.kept, cotangent_ratio(cotangent, expected))
+            d_logits = scale_rows(gradient, ratios)
             d_rows = RowInputs._make([d_targets, d_scales, None])
             return d_logits.astype(logits.dtype), d_rows, sum_rows(d_classes)
 

@@ -60,7 +60,7 @@ def with_early_gradients(
 
         def pullback(cotangent: Array) -> list[Array | None]:
             found = to_late(cotangent)[0] if late else {}
-            factors = mask_cotangent(kept, _ratio(cotangent, expected))
+            factors = mask_cotangent(kept, cotangent_ratio(cotangent, expected))
             for i, gradient in zip(early, gradients, strict=True):
                 factor = jnp.expand_dims(factors, range(factors.ndim, gradient.ndim))
                 found[2 + i] = (gradient.astype(factor.dtype) * factor).astype(gradient.dtype)
@@ -71,7 +71,7 @@ def with_early_gradients(
     return with_vjp(lambda *args: scaled(args[0], evaluate((), *args)[0]), vjp, allows_jvp=True)
 
 
-def _ratio(cotangent: Array, expected: float) -> Array:
+def cotangent_ratio(cotangent: Array, expected: float) -> Array:
     """XLA divides by a constant through its reciprocal, which could miss 1 by a rounding."""
     if expected == 1:
         return cotangent

@@ -2,6 +2,8 @@
 
 import functools
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -21,3 +23,19 @@ def recomputed(x: Array, copy: int = 1) -> Array:
 
     value = lax.platform_dependent(lax.stop_gradient(x), cuda=hide, default=lambda x: x)
     return straight_through(x, value)
+
+
+def sum_together(terms: list[Array]) -> list[Array]:
+    """The sum of each array. On a GPU, separate sums would each end with a launch of their own."""
+
+    def add(first: list[Array], second: list[Array]) -> list[Array]:
+        return list(map(jnp.add, first, second))
+
+    def apart(*terms: Array) -> list[Array]:
+        return list(map(jnp.sum, terms))
+
+    def together(*terms: Array) -> list[Array]:
+        zeros = [np.zeros((), x.dtype) for x in terms]
+        return lax.reduce(list(terms), zeros, add, range(terms[0].ndim))
+
+    return lax.platform_dependent(*terms, cuda=together, default=apart)

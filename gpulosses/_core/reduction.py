@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core import collectives
-from gpulosses._core.arguments import bad_in_mask, check_option, fit_like, fit_to
+from gpulosses._core.arguments import bad_in_mask, check_option, fit_like, fit_to, static_shape
 from gpulosses._core.autodiff import with_derivatives
 from gpulosses._core.collectives import AxisName
 from gpulosses._core.compat import block_cse
@@ -110,6 +110,15 @@ class Reducer:
         # Differentiate 1 / total_weight outside the sum, to avoid 0 · inf.
         total = self.total_weight
         return self._sum(scaled(1 / lax.stop_gradient(total))) * _stop_gradient_ratio(total)
+
+    def reduce_early(self, scaled: Callable[[Array, float], Array]) -> Array:
+        """`reduce_fused` for any reduction. `scaled` also takes each loss's likeliest cotangent.
+
+        Unreduced losses are most often averaged next.
+        """
+        if self.reduction != "none":
+            return self.reduce_fused(lambda scale: scaled(scale, 1))
+        return scaled(jnp.ones((), self.ones.dtype), 1 / math.prod(static_shape(self.ones)))
 
     @property
     def total_weight(self) -> Array:

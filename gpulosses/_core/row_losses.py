@@ -104,7 +104,7 @@ class RowLoss:
             arrays = (*arrays[:2], scales, kept, *arrays[2:])
             return self._op(wanted, arrays)(*arrays)
 
-        def scaled(scale: Array, expected: float = 1) -> Array:
+        def scaled(scale: Array, expected: float) -> Array:
             # Where all rows are alike, scalars save the launches that would fill their arrays.
             is_plain = reducer.kept is None and reducer.weights is None
             scales = scale if is_plain else reducer.weights_or_ones() * scale
@@ -113,9 +113,7 @@ class RowLoss:
             losses = with_early_gradients(self._masked, evaluate, positions, expected)
             return losses(scales, kept, x, y, *options)
 
-        if reducer.reduction != "none":
-            return reducer.reduce_fused(scaled)
-        return scaled(jnp.ones((), jnp.float32), 1 / math.prod(static_shape(x)[:-1]))
+        return reducer.reduce_early(scaled)
 
     def _op(self, wanted: Positions, arrays: Sequence[Array], needs: Sequence[Need] = ()) -> Op:
         """From `(x, y, scales, kept, *options)` to the losses and the `wanted` gradients."""

@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._categorical.heads import RowInputs, scaled_losses
-from gpulosses._core.arguments import as_floats, as_real_array, fit_to
+from gpulosses._core.arguments import as_floats, as_real_array, fit_to, static_shape
 from gpulosses._core.axes import Axis, entry_mask, labelled_rows, to_last
 from gpulosses._core.dispatch import CannotRun, Implementation
 from gpulosses._core.explanation import explained, record
 from gpulosses._core.jit import compiled
 from gpulosses._core.numerics import nan_where
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
+from gpulosses._core.row_losses import MAX_SHORT_ROW
 from gpulosses._cross_entropy import reference
 from gpulosses._cross_entropy.arguments import OPTION_RANGES, fit_options, unless_zero
 from gpulosses._cross_entropy.backends import Inputs, row_op
@@ -105,9 +106,10 @@ def _cross_entropy(
             bad_option |= OPTION_RANGES[name].excludes(name, option, aggregation.axis_name)
     bad |= bad_option
 
-    def scaled(scales: Array, store_as: jnp.dtype | None = None) -> Array:
+    def scaled(scales: Array, store_as: jnp.dtype | None = None, expected: float = 1) -> Array:
         rows = RowInputs((labels, options), nan_where(scales, bad), reducer.kept_or_all())
-        return scaled_losses(CrossEntropyHead(implementation), logits, rows, per_class, store_as)
+        head = CrossEntropyHead(implementation)
+        return scaled_losses(head, logits, rows, per_class, store_as, expected)
 
     if reducer.masks_entries:
         obstacle = "the kernel takes masks of examples, but not of classes"
@@ -117,7 +119,8 @@ def _cross_entropy(
         x = nan_where(reducer.take(x, -jnp.inf), bad[..., None])
         result = reducer.reduce(reference.losses(x, labels, options, per_class, reducer.entries))
     elif (
-        aggregation.reduction != "none"
+        # A wrong guess at the cotangent costs a pass, and long rows tend to be masked afterwards.
+        (aggregation.reduction != "none" or static_shape(logits)[-1] <= MAX_SHORT_ROW)
         # A float16 gradient would underflow in the kernel, before a loss scale reached it.
         and logits.dtype != jnp.float16
         and row_op(
@@ -125,7 +128,7 @@ def _cross_entropy(
         ).candidates(logits)
     ):
         weights = reducer.weights_or_ones()
-        result = reducer.reduce_fused(lambda scale: scaled(weights * scale, logits.dtype))
+        result = reducer.reduce_early(lambda scale, n: scaled(weights * scale, logits.dtype, n))
     else:
         result = reducer.reduce(scaled(reducer.ones))
     return result + nan_where(jnp.zeros((), x.dtype), bad_option)

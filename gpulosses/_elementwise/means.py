@@ -12,6 +12,7 @@ from gpulosses._core.autodiff import add_up, perturbed
 from gpulosses._core.collectives import AxisName, sum_across
 from gpulosses._core.compat import block_cse, custom_jvp, is_perturbed
 from gpulosses._core.explanation import explained
+from gpulosses._core.fusion import sum_together
 from gpulosses._core.jit import compiled
 from gpulosses._core.numerics import divide_or_zero, safe_mul
 from gpulosses._core.reduction import Aggregation, Reducer
@@ -137,11 +138,11 @@ def _scaled_mean_square(
     tried at once, and one of them neither overflows nor underflows.
     """
     half_range = jnp.finfo(x.dtype).maxexp // 2
-    scales, means = (2.0**-half_range, 1.0, 2.0 ** (half_range + 20)), []
+    scales, terms = (2.0**-half_range, 1.0, 2.0 ** (half_range + 20)), []
     for scale in scales:
         x = block_cse(x)
-        squares = jnp.sum(safe_mul(weights, jnp.square((x - y) / scale)))
-        means.append(sum_across(squares, axis_name) / total)
+        terms.append(safe_mul(weights, jnp.square((x - y) / scale)))
+    means = [sum_across(squares, axis_name) / total for squares in sum_together(terms)]
     # With weights of both signs, a mean can be small because large terms cancel.
     underflows = (jnp.abs(means[1]) < 2.0 ** (-1.25 * half_range)) & jnp.isfinite(means[0])
     overflows = ~jnp.isfinite(means[1])

@@ -38,7 +38,8 @@ def map_rows(name: str, function: Callable[..., Any], *arrays: Array) -> Any:
 
 def sum_rows(name: str, function: Callable[..., Any], *arrays: Array) -> list[Array]:
     """As `map_rows`, but adds up each group's results, which are float32 vectors."""
-    return [jnp.sum(x, axis=1) for x in _Kernel(name, function, arrays, sums_rows=True)()]
+    by_block = jnp.stack(_Kernel(name, function, arrays, sums_rows=True)())
+    return list(jnp.sum(by_block, axis=2))  # Stacked, they take one launch.
 
 
 @dataclasses.dataclass(frozen=True)
