@@ -53,11 +53,21 @@ def _elementwise(rng: random.Random, position: float) -> Draw:
     return Draw("entries", (rows, columns), dtype, options)
 
 
-def _rows(rng: random.Random, position: float) -> Draw:
-    classes = _between(2**8, 2**18, position)
-    rows = _between(2**20, 2**27, rng.random()) // classes
+def _rows(rng: random.Random, position: float, longest: int = 2**18) -> Draw:
+    classes = _between(2, longest, position)
+    rows = 1 + _between(2**15, 2**27, rng.random() ** 0.5) // classes
     dtype = rng.choice(["float32", "bfloat16"])
     return Draw("classes", (rows, classes), dtype, rng.choice([{}, {"reduction": "mean"}]))
+
+
+def _embeddings(rng: random.Random, position: float) -> Draw:
+    return _rows(rng, position, longest=2**13)
+
+
+def _pixels(rng: random.Random, position: float) -> Draw:
+    classes, batch = _between(2, 200, position), _between(1, 64, rng.random())
+    side = 1 + math.isqrt(_between(2**15, 2**26, rng.random() ** 0.5) // (batch * classes))
+    return Draw("classes", (batch, side, side, classes), rng.choice(["float32", "bfloat16"]), {})
 
 
 def _linear(rng: random.Random, position: float) -> Draw:
@@ -112,6 +122,10 @@ _DRAWS: dict[str, tuple[Callable[[random.Random, float], Draw], int]] = {
     "kl_divergence_with_log_targets": (_rows, 4),
     "generalized_kl_divergence": (_rows, 4),
     "convex_kl_divergence": (_rows, 1),
+    "cosine_distance": (_embeddings, 4),
+    "cosine_similarity": (_embeddings, 4),
+    "dice_loss": (_pixels, 4),
+    "multiclass_generalized_dice_loss": (_pixels, 2),
     "linear_softmax_cross_entropy": (_linear, 4),
     "rank_histogram": (_scalar_isl, 1),
     "invariant_statistical_loss": (_scalar_isl, 4),

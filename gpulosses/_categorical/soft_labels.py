@@ -26,6 +26,7 @@ from gpulosses._core.jit import FRACTION, NEGATIVE, NON_NEGATIVE, POSITIVE, comp
 from gpulosses._core.numerics import as_probability, nan_where
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
 from gpulosses._core.row_losses import RowLoss
+from gpulosses._cross_entropy.backends import MAX_SHORT_ROW
 from gpulosses._cross_entropy.soft_backends import long_row_kernels
 
 
@@ -85,7 +86,16 @@ def softmax_cross_entropy(
 
     given = logits, labels if class_weights is None else y
     kernels = functools.partial(long_row_kernels, None)
-    rows = RowLoss("soft cross-entropy", given, losses, losses.on_row, implementation, 1, kernels)
+    rows = RowLoss(
+        "soft cross-entropy",
+        given,
+        losses,
+        losses.on_row,
+        implementation,
+        1,
+        kernels,
+        MAX_SHORT_ROW,
+    )
     masked = weigh(reducer.take(y))
     # The kernels mask for themselves, but a NaN must not reach the class weights' gradient.
     targets = reducer.rows(y) if class_weights is None else masked

@@ -21,23 +21,27 @@ from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_o
 from gpulosses._core.early_gradients import Positions, with_early_gradients
 from gpulosses._core.partitioning import Coupling, Split, numbered
 
-# A block of threads holds a row this long in its registers.
-MAX_SHORT_ROW = 4096
+_MAX_SHORT_ROW = 8192  # A block of threads holds it in its registers.
 # Below this, a call's time is that of its launches, and XLA can fuse the loss with its neighbours.
-_MIN_SIZE_FOR_KERNEL = 2**18
+_MIN_SIZE_FOR_KERNEL = 2**15
 _MAX_SIZE = 2**31 - 2**20  # A block counts a little past the end, in 32 bits.
 
 
-def short_row_kernel(name: str, run: Callable[..., Any], x: Array, needs: Sequence[Need]) -> Kernel:
+def short_row_kernel(
+    name: str,
+    run: Callable[..., Any],
+    x: Array,
+    needs: Sequence[Need],
+    max_length: int = _MAX_SHORT_ROW,
+) -> Kernel:
     """A back end that runs `_mosaic.short_rows` over the last axis of x, its first argument."""
     *rows, length = static_shape(x)
-    lengths = f"the kernel takes rows of 2 to {MAX_SHORT_ROW:,} entries, not {length:,}"
-    fits = [
-        Need(2 <= length <= MAX_SHORT_ROW, lengths),
-        Need(
-            math.prod(rows) * length <= _MAX_SIZE, f"the kernel takes up to {_MAX_SIZE:,} entries"
-        ),
-    ]
+    lengths = f"the kernel takes rows of 2 to {max_length:,} entries, not {length:,}"
+    sizes = f"the kernel takes up to {_MAX_SIZE:,} entries"
+    fits = (
+        Need(2 <= length <= max_length, lengths),
+        Need(math.prod(rows) * length <= _MAX_SIZE, sizes),
+    )
     return Kernel(name, run, [], [*needs, *fits], is_large, smem_bytes=80 * 2**10)
 
 
@@ -71,6 +75,7 @@ class RowLoss:
             can run. With `None`, short rows have no kernel of their own.
         num_gradients: 1 if the kernels give the gradient in x, and 2 if they give that in y too.
         long_row_kernels: from x, y, whether the gradient is wanted, and their needs.
+        max_short_row: the length up to which `formula` is used in place of those.
     """
 
     name: str
@@ -80,6 +85,7 @@ class RowLoss:
     implementation: Implementation
     num_gradients: int = 1
     long_row_kernels: Callable[..., list[Kernel]] = lambda *_: []
+    max_short_row: int = _MAX_SHORT_ROW
 
     def in_kernel(self, reducer: RowReducer, x: Array, y: Array, *options: Array) -> Array | None:
         """The reduced losses, or `None` if no kernel may run. If one was named, it must.
@@ -124,7 +130,7 @@ class RowLoss:
         kernels, coupling = self.long_row_kernels(x, y, bool(wanted), needs), None
         if self.formula is not None:
             run = functools.partial(_on_short_rows, on_row)
-            kernels = [short_row_kernel(self.name, run, x, needs), *kernels]
+            kernels = [short_row_kernel(self.name, run, x, needs, self.max_short_row), *kernels]
             coupling = Coupling("entries", functools.partial(_across_devices, on_row, x.shape[-1]))
         arguments = [whole, whole, *(rows[: z.ndim] for z in others)]
         split = Split(arguments, [rows, *[whole] * len(wanted)], coupling)

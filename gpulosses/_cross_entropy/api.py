@@ -11,10 +11,9 @@ from gpulosses._core.explanation import explained, record
 from gpulosses._core.jit import compiled
 from gpulosses._core.numerics import nan_where
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
-from gpulosses._core.row_losses import MAX_SHORT_ROW
 from gpulosses._cross_entropy import reference
 from gpulosses._cross_entropy.arguments import OPTION_RANGES, fit_options, unless_zero
-from gpulosses._cross_entropy.backends import Inputs, row_op
+from gpulosses._cross_entropy.backends import MAX_SHORT_ROW, Inputs, row_op
 from gpulosses._cross_entropy.head import CrossEntropyHead
 
 

@@ -23,8 +23,10 @@ from gpulosses._mosaic import MAX_CLUSTER_SIZE, SMEM_BYTES
 
 # The blocks of one cluster hold a row in their shared memory.
 _MAX_ROW_BYTES = MAX_CLUSTER_SIZE * SMEM_BYTES
+# Up to here a row is faster in registers than in shared memory.
+MAX_SHORT_ROW = 3072
 # A block of threads for each row repays its fixed cost only on long rows.
-_MIN_CLASSES_FOR_KERNEL = 4096
+_MIN_CLASSES_FOR_KERNEL = 1536
 
 SKIPPED = -1  # The label of a masked row.
 
@@ -75,7 +77,8 @@ def row_op(inputs: Inputs, implementation: Implementation, *, partial: bool = Fa
     kernel = Kernel("cross-entropy", in_kernel, [], needs, lambda *_: wins, settings=settings)
     kernels = holding_rows(kernel, length * dtype.itemsize)
     if not partial:
-        short = short_row_kernel(kernel.name, inputs.flatten(_on_short_rows), inputs.logits, needs)
+        run = inputs.flatten(_on_short_rows)
+        short = short_row_kernel(kernel.name, run, inputs.logits, needs, MAX_SHORT_ROW)
         kernels.insert(0, short._replace(settings=settings))
     return Op(in_xla, kernels, _split(inputs, implementation, partial), implementation)
 

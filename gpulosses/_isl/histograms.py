@@ -46,10 +46,13 @@ class _Backends:
         few_fakes = Need(num_fakes <= 64, f"the ISL kernels take K up to 64, and K is {num_fakes}")
         needs = [float32_only(arrays[0]), few_fakes]
         fits_registers = Need(dim <= 8 and num_fakes * dim <= 64, "the samples are too long")
-        kernel = functools.partial(Kernel, wins=_wins, settings=(self.rbf_width, self.precision))
+        kernel = functools.partial(Kernel, settings=(self.rbf_width, self.precision))
+        wide_wins = functools.partial(_wide_wins, self.rbf_width is None)
         kernels = [
-            kernel("narrow ISL", through(_narrow_passes), [], [*needs, fits_registers]),
-            kernel("wide ISL", through(_wide_passes), [TMA, WGMMA], needs),
+            kernel(
+                "narrow ISL", through(_narrow_passes), [], [*needs, fits_registers], _narrow_wins
+            ),
+            kernel("wide ISL", through(_wide_passes), [TMA, WGMMA], needs, wide_wins),
         ]
         split = Split(_ARGUMENTS[: len(arrays)], [result])
         return Op(through(reference.Passes), kernels, split, self.implementation)(*arrays)[0]
@@ -72,12 +75,20 @@ class _Backends:
         return d_fake, -jnp.sum(d_fake, axis=1), d_directions, d_scales
 
 
-def _wins(fake: tuple[int, ...], _: Any, directions: tuple[int, ...], *__: Any) -> Need:
-    """Threads are divided by direction and by fake, so few of either leave the GPU idle."""
+def _narrow_wins(_: Any, __: Any, directions: tuple[int, ...], *___: Any) -> Need:
+    """Its threads are divided by direction."""
+    return Need(directions[0] >= 4, "XLA is faster along fewer than 4 directions")
+
+
+def _wide_wins(
+    is_exact: bool, fake: tuple[int, ...], _: Any, directions: tuple[int, ...], *__: Any
+) -> Need:
+    """It pays for a whole tile of directions, and only many fakes can hide a long product."""
     count, dim = fake[0] * fake[1], fake[2]
-    is_idle = (directions[0] < 4 and count > 2**17) or (count < 4096 and dim > 1024)
+    # What XLA spends on a fake grows with the directions, and for the exact histogram with K.
+    work = directions[0] * (fake[1] if is_exact else 2)
     sizes = f"{count:,} fakes of {dim:,} entries along {directions[0]:,} directions"
-    return Need(not is_idle, f"XLA is faster on {sizes}")
+    return Need(work >= 160 and count >= 8 * dim, f"XLA is faster on {sizes}")
 
 
 def _narrow_passes(*args: Any) -> Any:

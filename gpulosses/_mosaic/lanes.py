@@ -21,6 +21,8 @@ from gpulosses._mosaic.vectorize import apply_elementwise, vectorized
 
 WARP = 32
 _ENTRIES_PER_LANE = 16
+# A block's sums go through shared memory, so a warp keeps a row for as long as it has the registers.
+_MAX_WARP_ROW = 28 * WARP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Lanes:
         """The fewest that keep a thread's share small. They are a part of a warp, or a block."""
         size = math.gcd(length, 16 // itemsize)
         count = 2 ** math.ceil(math.log2(ceil_div(length, _ENTRIES_PER_LANE)))
-        return Lanes(length, count if count <= WARP else WARPGROUP, size)
+        return Lanes(length, min(count, WARP) if length <= _MAX_WARP_ROW else WARPGROUP, size)
 
     @property
     def num_rows(self) -> int:

@@ -15,15 +15,16 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from gpulosses._core.compat import materialize
 from gpulosses._core.numerics import ceil_div
 from gpulosses._mosaic import NUM_SMS, WARPGROUP, intrinsics
 from gpulosses._mosaic.lanes import WARP, Lanes
-from gpulosses._mosaic.launch import block_index, launch
+from gpulosses._mosaic.launch import block_index, launch, pad_to
 from gpulosses._mosaic.registers import Fragment, PerThread
 
-_TILE_BYTES = 2**14
-_MAX_STEPS = 8
-_STAGED_BELOW = 32
+_TILE_BYTES, _MAX_STEPS = 2**14, 8
+_VECTOR_BYTES = 16  # The most that a thread loads at once.
+_MIN_BLOCKS = 8 * NUM_SMS  # A small input gets small tiles, so that it still fills the card.
 _SUMMING_BLOCKS = 16 * NUM_SMS
 
 
@@ -38,8 +39,12 @@ def map_rows(name: str, function: Callable[..., Any], *arrays: Array) -> Any:
 
 def sum_rows(name: str, function: Callable[..., Any], *arrays: Array) -> list[Array]:
     """As `map_rows`, but adds up each group's results, which are float32 vectors."""
-    by_block = jnp.stack(_Kernel(name, function, arrays, sums_rows=True)())
-    return list(jnp.sum(by_block, axis=2))  # Stacked, they take one launch.
+    parts = jnp.stack(_Kernel(name, function, arrays, sums_rows=True)())
+    count, num_groups, num_parts, length = parts.shape
+    # Sum in two stages. XLA would give one tall, narrow sum too few threads.
+    parts = pad_to(parts, count, num_groups, WARP * ceil_div(num_parts, WARP), length)
+    halfway = materialize(jnp.sum(parts.reshape(count, num_groups, -1, WARP, length), axis=2))
+    return list(jnp.sum(halfway, axis=2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,15 +106,15 @@ class _Kernel:
 
     @property
     def _is_staged(self) -> bool:
-        return self._lanes.count < _STAGED_BELOW
+        row_bytes = self._lanes.length * self.arrays[0].itemsize
+        return self._lanes.count < WARP and row_bytes > _VECTOR_BYTES
 
     @property
     def _tile_rows(self) -> int:
         row_bytes = sum(x.shape[2] * x.itemsize for x in self._by_row(self.arrays).values())
         steps = min(_TILE_BYTES // (row_bytes * self._lanes.num_rows), _MAX_STEPS)
-        # A small input must still give every SM a few blocks.
         total_rows = math.prod(self.arrays[0].shape[:2])
-        steps = min(steps, total_rows // (8 * NUM_SMS * self._lanes.num_rows))
+        steps = min(steps, total_rows // (_MIN_BLOCKS * self._lanes.num_rows))
         return self._lanes.num_rows * (max(steps, 1) if self._is_staged else 1)
 
     @property
@@ -203,7 +208,9 @@ class _Kernel:
 
     def _window(self, array: Any, group: Array, first_row: Array) -> "_Window":
         width, size = array.shape[2], self._tile_rows * array.shape[2]
-        vector_size = math.gcd(size, self._num_rows * width, 16 // _in_memory(array.dtype).itemsize)
+        vector_size = math.gcd(
+            size, self._num_rows * width, _VECTOR_BYTES // _in_memory(array.dtype).itemsize
+        )
         start, stop = group * self._num_rows + first_row, (group + 1) * self._num_rows
         return _Window(start * width, stop * width, size, vector_size)
 

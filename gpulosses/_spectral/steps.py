@@ -73,7 +73,7 @@ def _step_op(matrix: Matrix, implementation: Implementation) -> Op:
         return [_adjoint_times(shard, sum_across(multiply(shard, right), axis_name))]
 
     def wins(shape: tuple[int, ...], _: tuple[int, ...]) -> Need:
-        return Need(min(shape) >= 2048, f"XLA is faster below 2,048 a side, and this is {shape}")
+        return Need(min(shape) >= 768, f"XLA is faster below 768 a side, and this is {shape}")
 
     fits = matrix.shape[1] % 128 == 0 and matrix.shape[1] <= 8192
     otherwise = "the kernel needs the number of columns to be a multiple of 128, up to 8,192"
