@@ -158,9 +158,12 @@ class Op:
         is_named = self.implementation == "mosaic"
         left = [x for x in self.kernels if not self._obstacle(x, arrays, target, is_named)]
         if not left:
-            # What keeps out a kernel that the user could still ask for says most.
-            able = (x for x in self.kernels if not self._obstacle(x, arrays, target, True))
-            obstacle = self._obstacle(next(able, self.kernels[-1]), arrays, target, is_named)
+            # What keeps out a kernel that the user could still ask for says most. Failing that, it
+            # is what keeps out one that suits the arguments.
+            able = [x for x in self.kernels if not self._obstacle(x, arrays, target, True)]
+            suited = [x for x in self.kernels if not self._obstacle(x, arrays, None, is_named)]
+            nearest = able[0] if able else (suited or self.kernels)[-1]
+            obstacle = self._obstacle(nearest, arrays, target, is_named)
             if is_named:
                 raise CannotRun(obstacle)
             explanation.record("xla", str(obstacle), is_final=target is not None)

@@ -25,6 +25,7 @@ _MAX_SHORT_ROW = 8192  # A block of threads holds it in its registers.
 # Below this, a call's time is that of its launches, and XLA can fuse the loss with its neighbours.
 _MIN_SIZE_FOR_KERNEL = 2**15
 _MAX_SIZE = 2**31 - 2**20  # A block counts a little past the end, in 32 bits.
+MASKS_ONLY_ROWS = "the kernel takes masks of examples, but not of classes or features"
 
 
 def short_row_kernel(
@@ -92,11 +93,10 @@ class RowLoss:
 
         x and y are broadcast and in rows, but need not be masked.
         """
-        takes_rows = "the kernel takes masks of examples, but not of classes or features"
         needs = [
             float32_only(x),
             *map(takes_gradient_of, self.given[: self.num_gradients]),
-            Need(not reducer.masks_entries, takes_rows),
+            Need(not reducer.masks_entries, MASKS_ONLY_ROWS),
             Need(static_shape(x)[-1] > 0, "the kernel needs rows of at least one entry"),
         ]
         if self.implementation is None:

@@ -11,6 +11,7 @@ from gpulosses._core.explanation import explained, record
 from gpulosses._core.jit import compiled
 from gpulosses._core.numerics import nan_where
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
+from gpulosses._core.row_losses import MASKS_ONLY_ROWS
 from gpulosses._cross_entropy import reference
 from gpulosses._cross_entropy.arguments import OPTION_RANGES, fit_options, unless_zero
 from gpulosses._cross_entropy.backends import MAX_SHORT_ROW, Inputs, row_op
@@ -111,10 +112,9 @@ def _cross_entropy(
         return scaled_losses(head, logits, rows, per_class, store_as, expected)
 
     if reducer.masks_entries:
-        obstacle = "the kernel takes masks of examples, but not of classes"
         if implementation == "mosaic":
-            raise CannotRun(obstacle)
-        record("xla", obstacle)
+            raise CannotRun(MASKS_ONLY_ROWS)
+        record("xla", MASKS_ONLY_ROWS)
         x = nan_where(reducer.take(x, -jnp.inf), bad[..., None])
         result = reducer.reduce(reference.losses(x, labels, options, per_class, reducer.entries))
     elif (

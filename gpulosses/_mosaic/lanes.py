@@ -21,7 +21,7 @@ from gpulosses._mosaic.vectorize import apply_elementwise, vectorized
 
 WARP = 32
 _ENTRIES_PER_LANE = 16
-# A block's sums go through shared memory, so a warp keeps a row for as long as it has the registers.
+# A block's sums go through shared memory, so a warp keeps a row while it has the registers.
 _MAX_WARP_ROW = 28 * WARP
 
 

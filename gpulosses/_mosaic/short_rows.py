@@ -138,7 +138,7 @@ class _Kernel:
         inputs, outputs = range(len(self.arrays)), range(len(self.arrays), len(refs))
         by_row, widths = self._by_row(self.arrays), [x.shape[2] for x in types]
         shared = {
-            i: self._load(refs[i], widths[i], Fragment().full(group * (len(types[i]) > 1)))
+            i: self._load(refs[i], widths[i], Fragment().full(group * int(len(types[i]) > 1)))
             for i in inputs
             if i not in by_row
         }

@@ -70,6 +70,7 @@ EXTREMES = [
     ("name", "classes"),
     [
         ("softmax_cross_entropy", 4104),  # Two blocks share a row.
+        ("softmax_cross_entropy", 5),
         ("kl_divergence_with_log_targets", 2),
         ("generalized_kl_divergence", 2),
     ],
@@ -103,12 +104,10 @@ def test_each_device_takes_its_own_rows(axis_type, kernel_support):
 
 
 @pytest.mark.parametrize("loss", [g.softmax_cross_entropy, g.kl_divergence])
-def test_the_kernel_runs_only_when_named_and_says_what_it_lacks(loss, kernel_support):
+def test_the_kernel_says_what_it_lacks(loss, kernel_support):
     x, y = distributions(2, 8192)
     mean = functools.partial(loss, reduction="mean")
-    assert kernels.count(jax.grad(mean), x, y) == 0
     for logits, options, message in [
-        (x, {"reduction": "none"}, "needs `reduction"),
         (x, {"where": y > 0}, "not of classes"),
         (np.float16(x), {}, "float16"),
     ]:

@@ -1,6 +1,7 @@
 """Each loss over a class axis against mpmath, at all sizes and at the ends of its options."""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 import mpmath as mp
@@ -111,7 +112,7 @@ def underflow(x, *others):
 SWEEPS = [
     Sweep(
         "softmax_cross_entropy",
-        lambda x, y, w: g.softmax_cross_entropy(x, y, class_weights=w),
+        lambda x, y, w, **named: g.softmax_cross_entropy(x, y, class_weights=w, **named),
         lambda rng: (logits(rng), distribution(rng), factors(rng)),
         cross_entropy,
         underflow,
@@ -132,8 +133,8 @@ SWEEPS = [
     ),
     Sweep(
         "softmax_cross_entropy_with_integer_labels",
-        lambda x, index, smoothing, z_loss: g.softmax_cross_entropy_with_integer_labels(
-            x, index, label_smoothing=smoothing, z_loss=z_loss
+        lambda x, index, smoothing, z_loss, **named: g.softmax_cross_entropy_with_integer_labels(
+            x, index, label_smoothing=smoothing, z_loss=z_loss, **named
         ),
         lambda rng: (
             *(logits(rng), label(rng)),
@@ -198,6 +199,14 @@ SWEEPS = [
 @pytest.mark.parametrize("sweep", SWEEPS, ids=str)
 def test_within_16_ulp(sweep):
     check(sweep)
+
+
+@pytest.mark.parametrize(
+    "name", ["softmax_cross_entropy", "softmax_cross_entropy_with_integer_labels"]
+)
+def test_kernels_within_16_ulp(name, mosaic):
+    [sweep] = [sweep for sweep in SWEEPS if sweep.name == name]
+    check(dataclasses.replace(sweep, loss=functools.partial(sweep.loss, implementation=mosaic)))
 
 
 def lengthened(x, fill):

@@ -44,7 +44,7 @@ def test_each_call_gets_its_own_reason_and_line(kernel_support):
 
     expected = [
         ("mosaic", "the cross-entropy kernel, on float32[1024, 4096]"),
-        ("xla", "XLA is faster below 4,096 classes, and there are 10"),
+        ("xla", "XLA is faster below 32,768 entries, and there are 10,240"),
         ("xla", 'implementation="xla"'),
         ("xla", "not of classes"),
         ("mosaic", "the elementwise kernel"),
@@ -98,10 +98,10 @@ def test_a_step_that_returns_nothing(kernel_support):
 
 @pytest.mark.parametrize("card", [kernels.B200, kernels.RTX_5090], ids=lambda x: x.device_kind)
 def test_another_card_is_told_of_the_kernel_that_it_can_run(card, kernel_support, monkeypatch):
-    def step(logits, fake):
+    def step(logits, fake, key):
         total = cross_entropy(logits, np.arange(8)).sum()
-        return total + gpulosses.invariant_statistical_loss(fake, fake[:, 0])
+        return total + gpulosses.sliced_invariant_statistical_loss(fake, fake[:, 0], key=key)
 
     monkeypatch.setattr(compat, "_target", lambda *_: compat.Target(["cuda"], True, [card]))
-    choices = gpulosses.explain(step, floats(8, 128256), floats(64, 4))
+    choices = gpulosses.explain(step, floats(8, 128256), floats(64, 4, 2), jax.random.key(0))
     assert len(choices) == 2 and all("opt in" in x.reason for x in choices)

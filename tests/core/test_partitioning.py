@@ -49,6 +49,19 @@ def unweighted(x, y, **options):
     return gpulosses.softmax_cross_entropy_with_integer_labels(x, labels, **options)
 
 
+def cosine(x, y, **options):
+    return gpulosses.cosine_distance(x, y, **options).mean()
+
+
+def soft(x, y, **options):
+    return gpulosses.softmax_cross_entropy(x, y * y, **options).mean()
+
+
+def dice(x, y, **options):
+    labels = (5 * jnp.abs(y)).astype(int) % x.shape[-1]
+    return gpulosses.dice_loss(x, labels, where=y > 0, **options).mean()
+
+
 def linear(features, y, kernel, **options):
     options |= {"block_size": 16, "reduction": "mean"}
     return gpulosses.linear_softmax_cross_entropy(features, kernel, (y > 0).astype(int), **options)
@@ -78,6 +91,9 @@ CASES = {
     "replicated": (focal, [(8, 6)] * 2, [P()] * 2, (8, 6)),
     "rows": (cross_entropy, ROWS, [BOTH, BOTH, P()], (2, 6, 12)),
     "classes": (cross_entropy, ROWS, [P("a", None, "b"), P("a"), P("b")], (4, 6, 6)),
+    "vectors": (cosine, [(8, 6)] * 2, [BOTH] * 2, (2, 6)),
+    "features": (cosine, [(8, 6)] * 2, [P("a", "b")] * 2, None),
+    "pixels": (dice, [(4, 6, 3), (4, 6)], [P("a", "b")] * 2, (2, 3, 3)),
     "linear": (linear, [(32, 3), (32,), (3, 10)], [P("a"), P("a"), P(None, "b")], (8, 5)),
     "samples": (isl, [(64, 2, 2), (64, 2), (5, 2)], [P("b"), P("b"), P()], (32, 2, 2)),
     "directions": (isl, [(64, 2, 2), (64, 2), (4, 2)], [P("b"), P("b"), BOTH], (32, 2, 2)),
@@ -125,8 +141,10 @@ def test_each_device_runs_the_kernel_on_its_shard(name):
         (unweighted, [(3, 13), (3,)], P("a", "b"), {(2, 7), (2, 6), (1, 7), (1, 6)}),
         (unweighted, [(4, 5), (4,)], P(None, ("b", "a")), {(1, 5)}),  # One shard would be empty.
         (isl, [(8, 2, 2), (8, 2), (3, 2)], P("a", None, "b"), {(2, 2, 2)}),
+        (soft, [(3, 13)] * 2, P("a", "b"), set()),
+        (dice, [(3, 5, 3), (3, 5)], P("a", "b"), {(2, 3, 3), (2, 2, 3), (1, 3, 3), (1, 2, 3)}),
     ],
-    ids=["entries", "rows", "classes", "four shards", "both", "few classes", "features"],
+    ids=lambda x: getattr(x, "__name__", ""),
 )
 def test_axes_that_are_uneven_or_must_be_whole(loss, shapes, spec, local):
     mesh, args = mesh_of(a=2, b=2), [normal(*shape) + i for i, shape in enumerate(shapes)]
@@ -220,7 +238,7 @@ def test_an_executable_can_be_serialised():
 
 
 def names_in_the_program(loss):
-    args = put(mesh_of(), [P("batch")] * 2, [normal(8, 6)] * 2)
+    args = put(mesh_of(), [P("batch")] * 2, [normal(8, 4096)] * 2)
     return re.findall(r'"([0-9a-f]{64})"', kernels.lower_for_cuda(step(loss, "mosaic"), *args))
 
 
@@ -237,7 +255,7 @@ def test_kernels_that_share_a_reference_have_names_of_their_own():
         labels = jnp.zeros(len(x), int)
         return gpulosses.softmax_cross_entropy_with_integer_labels(x, labels, **options).sum()
 
-    # Only for a sum does the kernel write the gradient.
+    # On long rows, only for a sum does the kernel write the gradient.
     summed = functools.partial(loss, reduction="sum")
     assert not set(names_in_the_program(loss)) & set(names_in_the_program(summed))
 

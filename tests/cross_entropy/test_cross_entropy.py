@@ -65,13 +65,14 @@ def draw(num_rows, num_classes, dtype="float32"):
     [
         ((3, 10), "float32", "mean"),
         ((4, 8203), "float32", "sum"),
-        ((4, 2049), "bfloat16", "mean"),
+        ((4, 4097), "bfloat16", "mean"),
         ((3, 1024), "float16", "mean"),
-        ((3, 1500), "float32", "none"),
+        ((3, 3500), "float32", "none"),
         *(
             pytest.param((37, size), dtype, reduction, marks=on_gpu)
             for size, dtype, reduction in [
                 (1025, "bfloat16", "sum"),
+                (3073, "float16", "mean"),
                 (50257, "bfloat16", "mean"),
                 (50257, "float16", "none"),
                 (131072, "bfloat16", "mean"),
@@ -104,7 +105,8 @@ def test_every_option_matches_float64(shape, dtype, reduction, backend):
     ("shape", "dtype", "reduction", "smoothing"),
     [
         ((3, 10), "float32", "mean", None),
-        ((4, 2051), "bfloat16", "mean", 0.3),
+        ((3, 50), "float32", "none", 0.3),
+        ((4, 4099), "bfloat16", "mean", 0.3),
         ((3, 8203), "float32", "none", 0.3),
         pytest.param((37, 50257), "bfloat16", "sum", 0.3, marks=on_gpu),
         pytest.param((37, 131072), "float32", "mean", 0.3, marks=on_gpu),
@@ -155,7 +157,7 @@ def test_class_weights_under_transforms():
         ours(logits, labels, class_weights=-args[1])
 
 
-@pytest.mark.parametrize("size", [4, pytest.param(50257, marks=on_gpu)])
+@pytest.mark.parametrize("size", [4, 3100, pytest.param(50257, marks=on_gpu)])
 @pytest.mark.parametrize("reduction", ["none", "sum"])
 def test_limits_and_bad_values(size, reduction, backend):
     inf, nan, half = np.inf, np.nan, np.log(2)
@@ -279,8 +281,8 @@ def test_long_rows_on_two_devices():
         (50257, {"reduction": "mean", "label_smoothing": 0.1, "z_loss": 0.1}, 1),
         (50257, {"reduction": "mean", "label_smoothing": 0.1, "class_weights": np.ones(50257)}, 1),
         (131072, {"where": np.ones(1, bool)}, 1),
-        (10, {"implementation": "mosaic", "reduction": "sum"}, 1),
-        (10, {}, 0),
+        (10, {}, 1),
+        (1, {}, 0),
         (10**6, {}, 0),
     ],
 )

@@ -10,7 +10,8 @@ import pytest
 from jax.experimental import checkify
 
 from gpulosses import binary_dice_loss, dice_loss, multiclass_generalized_dice_loss
-from tests.compare import assert_close
+from tests.compare import assert_close, in_float64
+from tests.kernels import on_gpu
 from tests.meshes import exchanged, mesh_of, put
 from tests.platforms import as_on_a_gpu
 
@@ -28,6 +29,34 @@ def test_label_maps_and_class_axis():
     ours = multiclass_generalized_dice_loss(first, LABELS, class_axis=-3)
     assert_close(ours, multiclass_generalized_dice_loss(LOGITS, ONE_HOT), 1e-6)
     assert not dice_loss(hot, LABELS, class_axis=1, apply_softmax=False).any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "squared"),
+    [
+        ((2, 4, 5, 3), "float32", True),
+        pytest.param((3, 201, 203, 19), "bfloat16", False, marks=on_gpu),
+        pytest.param((2, 99, 101, 150), "float32", False, marks=on_gpu),
+    ],
+    ids=str,
+)
+def test_kernel_takes_label_maps_masks_and_weights(shape, dtype, squared, mosaic):
+    rng = np.random.default_rng(shape)
+    logits, labels = rng.normal(size=shape).astype(dtype), rng.integers(shape[-1], size=shape[:-1])
+    kept, weights = rng.random(labels.shape) < 0.7, np.arange(1, 1 + shape[0])
+
+    def step(implementation, x, y):
+        options = {"where": kept, "weights": weights, "ignore_background": True, "alpha": 0.3}
+        loss = functools.partial(
+            dice_loss, **options, squared=squared, implementation=implementation
+        )
+        return jax.value_and_grad(lambda x: jnp.sum(loss(x, y) ** 2))(x)
+
+    truth = in_float64(functools.partial(step, "xla"), logits, np.eye(shape[-1])[labels])
+    logits[~kept], labels = np.nan, np.uint8(np.where(kept, labels, 255))
+    ours = jax.jit(functools.partial(step, mosaic))
+    assert_close(ours(logits, labels), truth, 1e-5 if dtype == "float32" else 8e-3)
+    assert np.isnan(ours(logits, labels + np.uint8(1))[0])  # One label is now beyond the classes.
 
 
 @pytest.mark.across_versions

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gpulosses
+from tests.kernels import on_gpu
 
 INF, CASES, PIXELS = np.inf, 32, 3
 # Stands for an infinite logit or option. Its effect is far below float32's smallest number.
@@ -108,13 +109,22 @@ def check(loss, formula, cases, are_logits=True):
 
 
 @pytest.mark.parametrize(
-    ("classes", "are_logits", "squared"),
-    [(3, True, False), (3, True, True), (2, False, False), (1, False, True)],
+    ("classes", "are_logits", "squared", "backend"),
+    [
+        (3, True, False, "xla"),
+        (3, True, True, "xla"),
+        (2, False, False, "xla"),
+        (1, False, True, "xla"),
+        (3, True, False, "mosaic"),
+        pytest.param(3, True, True, "mosaic", marks=on_gpu),
+    ],
+    indirect=["backend"],
 )
-def test_dice_loss(classes, are_logits, squared):
+def test_dice_loss(classes, are_logits, squared, backend):
     def loss(x, y, *options):
         named = dict(zip(["smooth", "alpha", "beta", "class_weights"], options, strict=True))
-        return gpulosses.dice_loss(x, y, **named, apply_softmax=are_logits, squared=squared)
+        named |= {"apply_softmax": are_logits, "squared": squared, "implementation": backend}
+        return gpulosses.dice_loss(x, y, **named)
 
     check(loss, functools.partial(tversky, squared=squared), draw(classes, are_logits), are_logits)
 

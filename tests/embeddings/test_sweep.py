@@ -134,13 +134,23 @@ def test_within_16_ulp(sweep):
     check(sweep)
 
 
-def test_one_pass_cosine_within_16_ulp():
+def check_on_rows(sweep, implementation):
     def loss(a, b, epsilon):
-        return g.cosine_distance(a[None], b[None], epsilon=epsilon)[0]
+        options = {"epsilon": epsilon, "implementation": implementation}
+        return getattr(g, sweep.name)(a[None], b[None], **options)[0]
 
     def draw(rng):
         a, b, epsilon = cosine_inputs(rng)
         return *pick(rng, (a, b), (b, a), (a, cosine_inputs(rng)[0])), epsilon
 
+    check(dataclasses.replace(sweep, loss=loss, draw=draw))
+
+
+def test_one_pass_cosine_within_16_ulp():
     with as_on_a_gpu():
-        check(dataclasses.replace(SWEEPS[1], loss=loss, draw=draw))
+        check_on_rows(SWEEPS[1], "xla")
+
+
+@pytest.mark.parametrize("sweep", SWEEPS[:2], ids=str)
+def test_kernel_within_16_ulp(sweep, mosaic):
+    check_on_rows(sweep, mosaic)
