@@ -19,6 +19,7 @@ from tests.catalogue import LOSSES, PER_EXAMPLE
 from tests.compare import assert_close, repeats_one_label
 from tests.isl.reference import samples
 from tests.meshes import AXIS_TYPES, exchanged, mesh_of, put
+from tests.platforms import as_on_a_gpu
 from tests.test_contract import MASKED_BY_ENTRY
 
 # These compare or sort all the samples, or their first axis is not a batch.
@@ -80,6 +81,19 @@ def test_sharded_batch_gives_the_loss_of_one_device(name):
         # One number for each of a device's examples would be more than this.
         large = [message for message in exchanged(compiled) if message[1] >= BATCH // 4]
         assert name.startswith(GATHERS) or not large, label
+
+
+@pytest.mark.across_versions
+def test_the_joint_sums_of_a_gpu_are_taken_on_each_shard():
+    x = np.random.default_rng(0).normal(size=(BATCH, 41)).astype(np.float32)
+    loss = functools.partial(gpulosses.mean_squared_error, targets=0.0)
+    cases = [(loss, mesh_of(axis_type)) for axis_type in AXIS_TYPES]
+    for function, mesh in *cases, (on_each_device(loss, [P("batch")]), mesh_of()):
+        [sharded] = put(mesh, [P("batch")], [x])
+        with as_on_a_gpu():
+            compiled = jax.jit(jax.value_and_grad(function)).lower(sharded).compile()
+        assert_close(compiled(sharded), (np.mean(x**2), 2 * x / x.size), 1e-5)
+        assert all(size <= mesh.size for _, size in exchanged(compiled))
 
 
 def test_every_reduced_loss_takes_axis_name():

@@ -183,7 +183,8 @@ def _on_short_rows(inputs: Inputs) -> Results:
     flat = Inputs(
         inputs.logits.reshape(1, -1, length),
         inputs.labels.astype(jnp.int32).reshape(1, -1, 1),
-        *jax.tree.map(lambda x: x.reshape(1, -1, 1), inputs[2:4]),
+        inputs.scales.reshape(1, -1, 1),
+        jax.tree.map(lambda x: x.reshape(1, -1, 1), inputs.options),
         jax.tree.map(lambda x: x.reshape(1, 1, length), inputs.class_weights),
     )
     formula = inputs.flatten(_statistics if inputs.store_as is None else _in_xla)

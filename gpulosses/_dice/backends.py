@@ -41,9 +41,11 @@ class Counter:
     squared: bool
     implementation: Implementation
 
-    def in_xla(self, x: Array, y: Array, alpha: Array, beta: Array, *where: Array) -> list[Array]:
+    def in_xla(
+        self, x: Array, y: Array, alpha: Array, beta: Array, where: Array | None = None
+    ) -> list[Array]:
         x, y = classes_last(x, y, self.class_axis)
-        pixels = Reducer(row_template(x), Aggregation(*where))
+        pixels = Reducer(row_template(x), Aggregation(where))
         arrays = pixels.mask(x), pixels.mask(y), pixels.kept_or_all()[..., None], alpha, beta
         options = self.axes, self.are_logits, self.squared, self.class_axis == x.ndim - 1
         return list(soft_counts(*arrays, *options))

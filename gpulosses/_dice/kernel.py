@@ -62,7 +62,7 @@ def _terms(squared: bool, x: PerClass, y: Array, *marker: Array) -> list[PerClas
 def _gradient(squared: bool, x: PerClass, *arrays: Array) -> PerClass:
     cotangents, (y, *marker) = arrays[:3], arrays[3:]
     (p, not_p), y = _softmax(x), _targets(y, len(x))
-    d_p, d_not_p = jax.vjp(lambda *both: count_terms(squared, *both, y), p, not_p)[1](cotangents)
+    d_p, d_not_p = jax.vjp(functools.partial(count_terms, squared, y=y), p, not_p)[1](cotangents)
     # Relative to a dominant class's cotangent, its derivative is a sum of the other p.
     relative = d_p - d_not_p
     relative -= row_sum(jnp.where(dominates(p), relative, 0))

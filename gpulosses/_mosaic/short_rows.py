@@ -164,8 +164,8 @@ class _Kernel:
                     self._store(memory[i], widths[i], row, is_real, result)
                 return sums
 
+            windows = {i: self._window(types[i], group, first) for i in buffers}
             if buffers:
-                windows = {i: self._window(types[i], group, first) for i in buffers}
                 loaded = {i: windows[i].load(refs[i]) for i in by_row}
                 if self._tiles_per_block > 1:
                     _synchronize()  # Other threads may still be reading the last tile.
