@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -192,6 +193,12 @@ def float32_only(x: Array) -> Need:
     return Need(
         x.dtype == "float32", f"the kernels compute in float32, and the inputs need {x.dtype}"
     )
+
+
+def has_entries(threshold: int, shape: tuple[int, ...]) -> Need:
+    size = math.prod(shape)
+    otherwise = f"XLA is faster below {threshold:,} entries, and there are {size:,}"
+    return Need(size >= threshold, otherwise)
 
 
 def jax_obstacle() -> str | None:

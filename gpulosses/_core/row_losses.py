@@ -17,7 +17,7 @@ from gpulosses._core.autodiff import partial_by_position
 from gpulosses._core.axes import RowReducer
 from gpulosses._core.collectives import AxisName
 from gpulosses._core.compat import interpret
-from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
+from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only, has_entries
 from gpulosses._core.early_gradients import Positions, with_early_gradients
 from gpulosses._core.partitioning import Coupling, Split, numbered
 
@@ -47,9 +47,7 @@ def short_row_kernel(
 
 
 def is_large(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
-    size = math.prod(shape)
-    otherwise = f"XLA is faster below {_MIN_SIZE_FOR_KERNEL:,} entries, and there are {size:,}"
-    return Need(size >= _MIN_SIZE_FOR_KERNEL, otherwise)
+    return has_entries(_MIN_SIZE_FOR_KERNEL, shape)
 
 
 def stored_dtype(x: ArrayLike) -> Any:

@@ -18,13 +18,13 @@ from gpulosses._core.autodiff import (
     partial_by_position,
     with_vjp,
 )
-from gpulosses._core.dispatch import Implementation, Kernel, Need, Op
+from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, has_entries
 from gpulosses._core.partitioning import Split, numbered
 from gpulosses._core.reduction import Aggregation, Reducer
 from gpulosses._core.sharding import broadcast_like
 
-# Below this, the kernel saves less than XLA may by fusing the loss with its neighbours.
-_MIN_SIZE_FOR_KERNEL = 2**22
+# A mask costs the kernel launches of its own, which take this many times the entries to repay.
+_MASK_PENALTY = 16
 
 
 def apply_formula(
@@ -34,7 +34,7 @@ def apply_formula(
     implementation: Implementation | EllipsisType = ...,
     *,
     kernel_needs: Sequence[Need] = (),
-    kernel_can_win: bool = True,
+    kernel_wins_from: int | None = None,
     options: Mapping[str, ArrayLike] = {},
 ) -> Array:
     """Checks, broadcasts and masks the inputs, applies `formula` to each entry, and reduces.
@@ -46,7 +46,8 @@ def apply_formula(
         aggregation: the mask, weights and reduction, as the user gave them.
         implementation: the user's, if `_mosaic.vectorize` can run the formula. Else leave it out.
         kernel_needs: any that are particular to this formula.
-        kernel_can_win: false where XLA already runs the formula at the speed of memory.
+        kernel_wins_from: the number of entries from which the kernel is faster. It is `None` where
+            XLA already runs the formula at the speed of memory.
         options: which may vary between entries, but not enlarge the inputs.
     """
     # The kernel takes only arrays, so `prepare` rebuilds the loss from a flat list of them.
@@ -84,12 +85,10 @@ def apply_formula(
         named["weight_scale"] = reducer.weight_scale
 
     def wins(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
-        # With a mask, XLA is faster near the threshold, and within about a tenth far above it.
-        if not kernel_can_win or aggregation.where is not None:
-            return Need(False, "XLA is as fast with this dtype, or with `where`")
-        size = math.prod(shape)
-        otherwise = f"XLA is faster below {_MIN_SIZE_FOR_KERNEL:,} entries, and there are {size:,}"
-        return Need(size >= _MIN_SIZE_FOR_KERNEL, otherwise)
+        if kernel_wins_from is None:
+            return Need(False, "XLA is as fast with this dtype")
+        penalty = 1 if aggregation.where is None else _MASK_PENALTY
+        return has_entries(penalty * kernel_wins_from, shape)
 
     # The rows of a batch would not be aligned for the kernel's loads, so `vmap` is a loop.
     run = jax.custom_batching.sequential_vmap(in_kernel)

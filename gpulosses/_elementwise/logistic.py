@@ -73,7 +73,9 @@ def sigmoid_binary_cross_entropy(
     inputs = {"logits": logits, "labels": labels}
     aggregation = Aggregation(where, weights, reduction, axis_name)
     options = not_none(positive_weight=positive_weight)
-    return apply_formula(formula, inputs, aggregation, implementation, options=options)
+    return apply_formula(
+        formula, inputs, aggregation, implementation, kernel_wins_from=2**23, options=options
+    )
 
 
 @compiled(alpha=FRACTION, gamma=NON_NEGATIVE._replace(static=_WHOLE_POWERS))
@@ -132,7 +134,13 @@ def sigmoid_focal_loss(
     needs = [Need(bool(power), "the kernel needs `gamma` to be a whole Python number from 1 to 5")]
     options = {"gamma": gamma, **not_none(alpha=alpha)}
     return apply_formula(
-        formula, inputs, aggregation, implementation, kernel_needs=needs, options=options
+        formula,
+        inputs,
+        aggregation,
+        implementation,
+        kernel_needs=needs,
+        kernel_wins_from=2**19,
+        options=options,
     )
 
 

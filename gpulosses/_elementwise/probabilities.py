@@ -60,7 +60,14 @@ def binary_cross_entropy(
     floor = gradient_floor_for(probabilities, gradient_floor)
     floors = {"log_floor": log_floor, "gradient_floor": floor}
     aggregation = Aggregation(where, weights, reduction, axis_name)
-    return apply_formula(_checked_formula, inputs, aggregation, implementation, options=floors)
+    return apply_formula(
+        _checked_formula,
+        inputs,
+        aggregation,
+        implementation,
+        kernel_wins_from=2**20,
+        options=floors,
+    )
 
 
 def _checked_formula(p: Array, y: Array, log_floor: Array, gradient_floor: Array) -> Array:

@@ -195,11 +195,11 @@ def log_cosh(
         >>> print(*(f"{loss:.3g}" for loss in gpulosses.log_cosh(jnp.array([1e-10, 1.0, 500.0]))))
         5e-21 0.434 499
     """
-    can_win = as_real_array("predictions", predictions).dtype != jnp.float32
+    size = None if as_real_array("predictions", predictions).dtype == jnp.float32 else 2**22
     inputs = {"predictions": predictions, "targets": 0 if targets is None else targets}
     aggregation = Aggregation(where, weights, reduction, axis_name)
     return apply_formula(
-        lambda x, y: _log_cosh(x - y), inputs, aggregation, implementation, kernel_can_win=can_win
+        lambda x, y: _log_cosh(x - y), inputs, aggregation, implementation, kernel_wins_from=size
     )
 
 

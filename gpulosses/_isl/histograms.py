@@ -83,12 +83,12 @@ def _narrow_wins(_: Any, __: Any, directions: tuple[int, ...], *___: Any) -> Nee
 def _wide_wins(
     is_exact: bool, fake: tuple[int, ...], _: Any, directions: tuple[int, ...], *__: Any
 ) -> Need:
-    """It pays for a whole tile of directions, and only many fakes can hide a long product."""
+    """It pays for a whole tile of directions, and needs many fakes to fill the card."""
     count, dim = fake[0] * fake[1], fake[2]
     # What XLA spends on a fake grows with the directions, and for the exact histogram with K.
-    work = directions[0] * (fake[1] if is_exact else 2)
+    work = directions[0] * (10 + (fake[1] if is_exact else 2))
     sizes = f"{count:,} fakes of {dim:,} entries along {directions[0]:,} directions"
-    return Need(work >= 160 and count >= 8 * dim, f"XLA is faster on {sizes}")
+    return Need(work >= 640 and count >= max(4096, 8 * dim), f"XLA is faster on {sizes}")
 
 
 def _narrow_passes(*args: Any) -> Any:

@@ -62,8 +62,8 @@ class Passes:
         self._is_elementwise = dim <= MAX_ELEMENTWISE_DIM
         self._block_size = max(1, _PROJECTIONS_PER_BLOCK // (num_samples * num_fakes))
         if not self._is_elementwise:
-            # Each block reads all the gaps, so it should not be smaller than they are.
-            self._block_size = max(self._block_size, min(dim, _ENTRIES_PER_SAMPLE // num_fakes))
+            # Each block reads all the gaps and rewrites their gradient, so it should outweigh both.
+            self._block_size = max(self._block_size, min(2 * dim, _ENTRIES_PER_SAMPLE // num_fakes))
         per_sample = max(_ENTRIES_PER_SAMPLE, _PROJECTIONS_PER_BLOCK // num_samples)
         is_cut = fake.shape[1] == num_fakes and num_fakes * dim > per_sample  # Not if symbolic.
         self._fakes_per_product = max(1, per_sample // dim) if is_cut else None

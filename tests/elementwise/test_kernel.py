@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import gpulosses
+from gpulosses._core.dispatch import Need
 from gpulosses._elementwise import apply
 from tests import kernels
 from tests.compare import assert_close, in_float64
@@ -36,7 +37,7 @@ def bind(name, implementation, reduction="mean"):
 
 @pytest.fixture
 def every_size_is_large(monkeypatch, kernel_support):
-    monkeypatch.setattr(apply, "_MIN_SIZE_FOR_KERNEL", 1)
+    monkeypatch.setattr(apply, "has_entries", lambda *_: Need(True, ""))
 
 
 @pytest.mark.parametrize(
