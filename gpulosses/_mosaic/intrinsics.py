@@ -143,7 +143,8 @@ def ptx(code: str, ref: Any = None, *scalars: Array) -> None:
         operands = [mgpu.utils.memref_ptr(ref) for ref in args[: len(refs)]]
         operands += [scalar.registers.item() for scalar in args[len(refs) :]]
         constraints = "r," * len(refs) + "f," * len(scalars) + "~{memory}"
-        llvm.inline_asm(None, operands, code, constraints, has_side_effects=True)
+        # Unless it is convergent, LLVM may copy a barrier into branches that split a warp.
+        llvm.inline_asm(None, operands, code, constraints, has_side_effects=True, convergent=True)
 
     arg_types = [plgpu.RefType()] * len(refs) + [plgpu.Layout.WG_SPLAT(())] * len(scalars)
     plgpu.inline_mgpu(arg_types=tuple(arg_types))(emit)(*refs, *scalars)

@@ -70,7 +70,7 @@ EXTREMES = [
     ("name", "classes"),
     [
         ("softmax_cross_entropy", 4104),  # Two blocks share a row.
-        ("softmax_cross_entropy", 5),
+        ("softmax_cross_entropy", 5),  # Only one thread has a row, but all must meet at barriers.
         ("kl_divergence_with_log_targets", 2),
         ("generalized_kl_divergence", 2),
     ],
