@@ -8,9 +8,9 @@ from jaxtyping import Array, Bool
 from gpulosses._core.autodiff import straight_through
 from gpulosses._core.compat import with_transpose
 from gpulosses._core.fusion import recomputed
-from gpulosses._core.numerics import as_probability, nan_where, sigmoid
+from gpulosses._core.numerics import as_probability, nan_where
 from gpulosses._core.sharding import spec_of
-from gpulosses._dice.softmax import Link, PerClass, softmax_for
+from gpulosses._dice.softmax import Link, PerClass, sigmoids, softmax_for
 
 # How far from 1 a pixel's probabilities may sum. It allows for a bfloat16 softmax whatever the
 # dtype, as that may have been cast since.
@@ -107,7 +107,7 @@ def _link(x: PerClass, kept: Array, are_logits: bool, is_contiguous: bool) -> Li
 
 def _binary_link(are_logits: bool) -> Link:
     if are_logits:
-        return lambda x: (sigmoid(x), sigmoid(-x))
+        return sigmoids
     return lambda p: (as_probability(p), 1 - as_probability(p))
 
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from gpulosses._core.autodiff import straight_through
 from gpulosses._core.compat import custom_jvp, materialize
 from gpulosses._core.fusion import recomputed
-from gpulosses._core.numerics import row_sum, subtraction_error
+from gpulosses._core.numerics import row_sum, sigmoid, sigmoid_derivative, subtraction_error
 from gpulosses._core.sharding import spec_of
 
 PerClass = Float[Array, "*pixels classes"]
@@ -133,6 +133,18 @@ def _softmax_of_two_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     terms = p * not_p * d_x
     d_p = terms - jnp.flip(terms, -1)
     return _softmax_of_two(*primals), (d_p, -d_p)
+
+
+@custom_jvp
+def sigmoids(x: PerClass) -> Probabilities:
+    """For a single class."""
+    return sigmoid(x), sigmoid(-x)
+
+
+@sigmoids.defjvp
+def _sigmoids_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    d_p = sigmoid_derivative(recomputed(primals[0], 2)) * tangents[0]
+    return sigmoids(*primals), (d_p, -d_p)
 
 
 def dominates(p: PerClass) -> Array:
