@@ -34,6 +34,7 @@ class _Backends:
 
     rbf_width: float | None
     precision: str
+    finds_temperature: bool
     implementation: Implementation
 
     def run(self, pick: Callable[[Any], Formula], result: Axes, *arrays: Array) -> Array:
@@ -47,12 +48,11 @@ class _Backends:
         needs = [float32_only(arrays[0]), few_fakes]
         fits_registers = Need(dim <= 8 and num_fakes * dim <= 64, "the samples are too long")
         kernel = functools.partial(Kernel, settings=(self.rbf_width, self.precision))
-        wide_wins = functools.partial(_wide_wins, self.rbf_width is None)
         kernels = [
             kernel(
                 "narrow ISL", through(_narrow_passes), [], [*needs, fits_registers], _narrow_wins
             ),
-            kernel("wide ISL", through(_wide_passes), [TMA, WGMMA], needs, wide_wins),
+            kernel("wide ISL", through(_wide_passes), [TMA, WGMMA], needs, self._wide_wins),
         ]
         split = Split(_ARGUMENTS[: len(arrays)], [result])
         return Op(through(reference.Passes), kernels, split, self.implementation)(*arrays)[0]
@@ -74,21 +74,22 @@ class _Backends:
         d_scales = -jnp.sum(d_directions * directions, axis=1) / scales
         return d_fake, -jnp.sum(d_fake, axis=1), d_directions, d_scales
 
+    def _wide_wins(
+        self, fake: tuple[int, ...], _: Any, directions: tuple[int, ...], *__: Any
+    ) -> Need:
+        """It pays for a whole tile of directions, and needs many fakes to fill the card."""
+        count, dim = fake[0] * fake[1], fake[2]
+        # What XLA spends on a fake grows with the directions, and for the exact histogram with K.
+        work = directions[0] * (10 + (fake[1] if self.rbf_width is None else 2))
+        # The kernel projects again in each pass, where XLA projects long vectors once.
+        min_count = max(4096, dim * (16 if self.finds_temperature else 8))
+        sizes = f"{count:,} fakes of {dim:,} entries along {directions[0]:,} directions"
+        return Need(work >= 640 and count >= min_count, f"XLA is faster on {sizes}")
+
 
 def _narrow_wins(_: Any, __: Any, directions: tuple[int, ...], *___: Any) -> Need:
     """Its threads are divided by direction."""
     return Need(directions[0] >= 4, "XLA is faster along fewer than 4 directions")
-
-
-def _wide_wins(
-    is_exact: bool, fake: tuple[int, ...], _: Any, directions: tuple[int, ...], *__: Any
-) -> Need:
-    """It pays for a whole tile of directions, and needs many fakes to fill the card."""
-    count, dim = fake[0] * fake[1], fake[2]
-    # What XLA spends on a fake grows with the directions, and for the exact histogram with K.
-    work = directions[0] * (10 + (fake[1] if is_exact else 2))
-    sizes = f"{count:,} fakes of {dim:,} entries along {directions[0]:,} directions"
-    return Need(work >= 640 and count >= max(4096, 8 * dim), f"XLA is faster on {sizes}")
 
 
 def _narrow_passes(*args: Any) -> Any:
@@ -122,7 +123,7 @@ def sliced_histograms(
     real = real.astype(dtype).reshape(real.shape[0], -1)
     directions = directions.astype(dtype).reshape(len(directions), -1)
     rbf_width = _RBF_WIDTH if histogram == "rbf" else None
-    backends = _Backends(rbf_width, matmul_precision(), implementation)
+    backends = _Backends(rbf_width, matmul_precision(), temperature is None, implementation)
 
     if temperature is None:
         constants = lax.stop_gradient((fake, real, directions))
