@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from gpulosses._core.compat import pads_sum
 from gpulosses._core.dispatch import CannotRun
 from gpulosses._kernel_cases import CASES
 
@@ -83,7 +84,16 @@ def on_four_cards(case, axis_type):
     return "built"
 
 
+def check_padded_sums():
+    sharding = jax.sharding.SingleDeviceSharding(*devices_like(kernels.H100, 1))
+    for size in 1400001, 3000009, 3 * 2**21, 7000003, 7000005:
+        x = jax.ShapeDtypeStruct((size,), np.float32, sharding=sharding)
+        assert (" pad(" in jax.jit(jax.numpy.sum).lower(x).compile().as_text()) == pads_sum(size)
+
+
 def report(card, pattern):
+    if card == kernels.H100:
+        check_padded_sums()
     for case in CASES:
         if re.search(pattern, case.name):
             cells = [on_one_card(case, card)]

@@ -4,6 +4,7 @@ As in `row_sums`, y is a label, s is its logit less the largest, and e is `exp(s
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -21,6 +22,9 @@ from gpulosses._core.numerics import row_sum
 _MAX_SHORT_ROW = 4096
 # With more axes, finding the tiles for that kernel takes XLA up to a minute.
 _MAX_SHORT_RANK = 3
+# XLA may fuse the last steps of the losses into their mean, and then take a pass for each sum.
+# Storing them prevents that, for the price of a launch.
+_MIN_SIZE_TO_STORE_LOSSES = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +82,8 @@ class SoftLabelLoss:
         losses, likely = sums.loss(None), 1 / (1 + LOW_ODDS)
         if epsilon is not None:
             losses += row_sum(y * (epsilon * jnp.where(p > likely, odds * p, 1 - p)))
+        if math.prod(static_shape(x)) >= _MIN_SIZE_TO_STORE_LOSSES:
+            losses = materialize(losses)
         y = block_cse(y)
         _, e, p, odds = softmax_terms(block_cse(x), y)
         y = y if epsilon is None else y * (1 + epsilon * p)

@@ -139,6 +139,15 @@ def materialize(x: R) -> R:
     return lax.optimization_barrier(x)
 
 
+def pads_sum(size: int) -> bool:
+    """Whether XLA on a GPU pads this many terms to add them up, and so cannot fuse the gradient.
+
+    It sums in two stages, over a nearly square matrix of the terms.
+    """
+    side = math.isqrt(size)
+    return all(size % length for length in range(side // 2 + 1, side + 1))
+
+
 def float_arange(stop: int, dtype: Any) -> Array:
     """`arange`, in a form that XLA cannot turn into an iota.
 

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from gpulosses._categorical.softmax import Logits, PerRow
 from gpulosses._core.arguments import static_shape
 from gpulosses._core.autodiff import Formula
-from gpulosses._core.dispatch import Kernel, Need
+from gpulosses._core.dispatch import Kernel, Need, has_entries
 from gpulosses._core.row_losses import is_large
 from gpulosses._cross_entropy.backends import holding_rows
 
@@ -24,9 +24,14 @@ def long_row_kernels(
         per_row = (jnp.broadcast_to(z, x.shape[:-1]) for z in (scales, kept))
         return SoftKernel(term, x.dtype if with_gradient else None)(x, y, *per_row)
 
+    def divergence_wins(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
+        """XLA makes one pass too, but its loop over half precision is bound by arithmetic."""
+        if x.dtype == y.dtype == jnp.bfloat16 and shape[-1] >= 2**13:
+            return has_entries(2**23, shape)
+        return Need(False, "XLA is as fast, except on long rows in bfloat16")
+
     if term is None:
         kernel = Kernel("soft cross-entropy", run, [], needs, is_large)
     else:
-        loses = Need(False, "XLA already makes one pass over a divergence")
-        kernel = Kernel("divergence", run, [], needs, lambda *_: loses)
+        kernel = Kernel("divergence", run, [], needs, divergence_wins)
     return holding_rows(kernel, static_shape(x)[-1] * (x.dtype.itemsize + y.dtype.itemsize))

@@ -18,6 +18,7 @@ from gpulosses._core.autodiff import (
     partial_by_position,
     with_vjp,
 )
+from gpulosses._core.compat import pads_sum
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, has_entries
 from gpulosses._core.partitioning import Split, numbered
 from gpulosses._core.reduction import Aggregation, Reducer
@@ -25,6 +26,8 @@ from gpulosses._core.sharding import broadcast_like
 
 # A mask costs the kernel launches of its own, which take this many times the entries to repay.
 _MASK_PENALTY = 16
+# XLA makes two passes where it pads its sum, which doubles its time for any formula.
+_WINS_FROM_IF_PADDED = 2**20
 
 
 def apply_formula(
@@ -85,10 +88,10 @@ def apply_formula(
         named["weight_scale"] = reducer.weight_scale
 
     def wins(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
-        if kernel_wins_from is None:
+        threshold = _WINS_FROM_IF_PADDED if pads_sum(math.prod(shape)) else kernel_wins_from
+        if threshold is None:
             return Need(False, "XLA is as fast with this dtype")
-        penalty = 1 if aggregation.where is None else _MASK_PENALTY
-        return has_entries(penalty * kernel_wins_from, shape)
+        return has_entries(threshold * (1 if aggregation.where is None else _MASK_PENALTY), shape)
 
     # The rows of a batch would not be aligned for the kernel's loads, so `vmap` is a loop.
     run = jax.custom_batching.sequential_vmap(in_kernel)

@@ -139,7 +139,7 @@ def sigmoid_focal_loss(
         aggregation,
         implementation,
         kernel_needs=needs,
-        kernel_wins_from=2**19,
+        kernel_wins_from=2**22,
         options=options,
     )
 

@@ -73,7 +73,8 @@ def _step_op(matrix: Matrix, implementation: Implementation) -> Op:
         return [_adjoint_times(shard, sum_across(multiply(shard, right), axis_name))]
 
     def wins(shape: tuple[int, ...], _: tuple[int, ...]) -> Need:
-        return Need(min(shape) >= 768, f"XLA is faster below 768 a side, and this is {shape}")
+        side = 512 if math.prod(shape) >= 2**21 else 768
+        return Need(min(shape) >= side, f"XLA is faster below {side} a side, and this is {shape}")
 
     fits = matrix.shape[1] % 128 == 0 and matrix.shape[1] <= 8192
     otherwise = "the kernel needs the number of columns to be a multiple of 128, up to 8,192"

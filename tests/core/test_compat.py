@@ -165,6 +165,11 @@ def test_round_to_float16():
     np.testing.assert_array_equal(jax.jit(compat.round_to_float16)(x), np.float16(x))
 
 
+def test_pads_sum():
+    """`tests.assemble` checks the rule against the compiler."""
+    assert compat.pads_sum(3 * 1000003) and not compat.pads_sum(1399 * 1001)
+
+
 def test_block_cse():
     def count_exponentials(copy):
         text = compiled_text(

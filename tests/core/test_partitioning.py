@@ -182,7 +182,7 @@ def test_the_size_of_a_shard_decides(axis_type):
         with kernels.replaced_by_references():
             return [x.backend for x in gpulosses.explain(step(focal, None), x, x)]
 
-    assert backends(2**21) == ["mosaic"] and backends(2**20) == ["xla"]
+    assert backends(2**24) == ["mosaic"] and backends(2**23) == ["xla"]
 
 
 @every_axis_type
