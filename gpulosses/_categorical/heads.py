@@ -13,6 +13,7 @@ from gpulosses._categorical.softmax import Logits, PerRow
 from gpulosses._core.autodiff import Pullback, mask_cotangent, with_vjp
 from gpulosses._core.early_gradients import cotangent_ratio
 from gpulosses._core.numerics import safe_mul
+from gpulosses._core.sharding import sharded_with
 
 PerClass = Float[Array, " classes"]
 
@@ -91,6 +92,7 @@ def scaled_losses(
 
         return safe_mul(rows.scales, losses), pullback
 
+    logits = sharded_with(logits, *jax.tree.leaves(rows))
     return with_vjp(losses, vjp, allows_jvp=True)(logits, rows, per_class)
 
 

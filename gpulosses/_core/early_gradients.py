@@ -20,7 +20,7 @@ from gpulosses._core.autodiff import (
 )
 from gpulosses._core.compat import with_transpose
 from gpulosses._core.numerics import safe_mul
-from gpulosses._core.sharding import broadcast_like
+from gpulosses._core.sharding import broadcast_like, sharded_with
 
 Positions = tuple[int, ...]
 
@@ -33,14 +33,16 @@ def with_early_gradients(
 ) -> Callable[..., Array]:
     """A function from `(scales, kept, *arrays)` to each example's loss times its scale.
 
-    `scales` and `kept` are scalars, or have an entry for each example.
+    `scales` and `kept` are scalars, or have an entry for each example. `kept` may also have one for
+    each part of an example, such as a pixel.
 
     Args:
-        reference: from `(kept, *arrays)` to the losses, with 0 where not `kept`. It gives the
+        reference: from `(kept, *arrays)` to the losses, of what is `kept`. It gives the
             gradients that `evaluate` does not.
         evaluate: from `(wanted, scales, kept, *arrays)` to those losses, and then the scaled
             losses' gradient in each array whose position is `wanted`.
-        positions: those that may be wanted. These arrays have the examples on their leading axes.
+        positions: those that may be wanted, of the first two arrays. These have the examples on
+            their leading axes.
         expected: the likeliest cotangent of each loss.
     """
 
@@ -60,7 +62,11 @@ def with_early_gradients(
 
         def pullback(cotangent: Array) -> list[Array | None]:
             found = to_late(cotangent)[0] if late else {}
-            factors = mask_cotangent(kept, cotangent_ratio(cotangent, expected))
+            factors = cotangent_ratio(cotangent, expected)
+            if kept.ndim > factors.ndim:
+                factors = jnp.expand_dims(factors, range(factors.ndim, kept.ndim))
+                factors = broadcast_like(factors, kept)
+            factors = mask_cotangent(kept, factors)
             for i, gradient in zip(early, gradients, strict=True):
                 factor = jnp.expand_dims(factors, range(factors.ndim, gradient.ndim))
                 found[2 + i] = (gradient.astype(factor.dtype) * factor).astype(gradient.dtype)
@@ -68,7 +74,14 @@ def with_early_gradients(
 
         return scaled(scales, losses), pullback
 
-    return with_vjp(lambda *args: scaled(args[0], evaluate((), *args)[0]), vjp, allows_jvp=True)
+    losses = with_vjp(lambda *args: scaled(args[0], evaluate((), *args)[0]), vjp, allows_jvp=True)
+
+    def call(scales: Array, kept: Array, *arrays: Array) -> Array:
+        others = scales, kept, *arrays[:2]
+        joint = (sharded_with(x, *others) if i in positions else x for i, x in enumerate(arrays))
+        return losses(scales, sharded_with(kept, *others), *joint)
+
+    return call
 
 
 def cotangent_ratio(cotangent: Array, expected: float) -> Array:

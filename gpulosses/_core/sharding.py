@@ -30,6 +30,21 @@ def gathered(x: Array) -> Array:
     return x if mesh is None else jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
 
+def sharded_with(x: Array, *others: Array) -> Array:
+    """x, also sharded wherever one of the others is. They line up with its leading axes.
+
+    A custom rule must return a gradient of its argument's type, and a product takes on the
+    sharding of both factors.
+    """
+    spec = list(spec_of(x))
+    for other in others:
+        for axis, names in enumerate(spec_of(other)[: x.ndim]):
+            spec[axis] = spec[axis] or names
+    if tuple(spec) == spec_of(x):
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(explicit_mesh(x, others), jax.P(*spec)))
+
+
 def look_up(table: Array, indices: Array) -> Array:
     """`table[indices]`, sharded as the indices are. The table must be replicated."""
     sharding = jax.typeof(indices).sharding if any(spec_of(indices)) else None

@@ -15,7 +15,7 @@ from gpulosses._core.early_gradients import Positions, with_early_gradients
 from gpulosses._core.partitioning import Split, numbered
 from gpulosses._core.reduction import Aggregation, Reducer
 from gpulosses._core.row_losses import short_row_kernel, takes_gradient_of
-from gpulosses._core.sharding import row_template
+from gpulosses._core.sharding import row_template, sharded_with
 from gpulosses._dice.arguments import classes_last
 from gpulosses._dice.counts import soft_counts
 
@@ -84,7 +84,9 @@ class Counter:
             return [losses, *self._gradient_op(own)(*own, *pullback(scale * jnp.ones_like(losses)))]
 
         losses = with_early_gradients(reference, evaluate, (0,), 1 / static_shape(arrays[0])[0])
-        return losses(jnp.ones((), jnp.float32), jnp.array(True), *arrays, *options)
+        kept = arrays[4].astype(bool) if count > 4 else jnp.array(True)
+        x = sharded_with(arrays[0], *map(row_template, [*arrays[2:4], *options]))
+        return losses(jnp.ones((), jnp.float32), kept, x, *arrays[1:], *options)
 
     def _counts_op(self, arrays: Sequence[Array], needs: Sequence[Need] = ()) -> Op:
         def in_kernel(*arrays: Array) -> list[Array]:

@@ -11,6 +11,7 @@ import pytest
 import gpulosses as g
 from tests import kernels
 from tests.compare import assert_close, in_float64
+from tests.meshes import mesh_of, put
 
 pytestmark = pytest.mark.across_versions
 
@@ -115,6 +116,38 @@ def test_unreduced_losses_take_any_cotangent(name, shape, dtype, mosaic):
     )
     assert_close(losses, truth[0], 1e-5)
     assert_close(gradients, truth[1], 1e-5 if dtype == "float32" else 8e-3)
+
+
+def test_dice_keeps_masked_pixels_out_of_its_derivatives(mosaic):
+    x, y, tangent = normals(3, 2, 9, 3)
+    kept = np.arange(18).reshape(2, 9) > 10  # The first example has none.
+    tangent[~kept] = np.inf
+
+    def derivatives(implementation):
+        def loss(x):
+            return g.dice_loss(x, y.argmax(-1), where=kept, implementation=implementation)
+
+        return jax.vjp(loss, x)[1](np.float32([np.inf, 1])), jax.jvp(loss, (x,), (tangent,))
+
+    assert_close(*(jax.jit(derivatives, static_argnums=0)(z) for z in (mosaic, "xla")), 1e-5)
+
+
+@pytest.mark.parametrize("name", [*ROW_LOSSES, "dice_loss"])
+def test_other_arguments_may_be_sharded_where_the_first_is_not(name):
+    x, y = normals(2, 8, 512, 8)
+    y, kept = y.argmax(-1) if "integer" in name else np.asarray(probabilities(y)), x[..., :1] > 0
+    is_dice = name == "dice_loss"
+    given = y, kept[..., 0] if is_dice else kept, np.exp(x[:, 0, 0] if is_dice else x[..., 0])
+
+    @jax.jit
+    @jax.grad
+    def gradient(x, y, where, weights):
+        return getattr(g, name)(x, y, where=where, weights=weights).mean()
+
+    for position in range(3):
+        specs = [jax.P("batch") if i == position else jax.P() for i in range(-1, 3)]
+        sharded = put(mesh_of(jax.sharding.AxisType.Explicit), specs, [x, *given])
+        assert_close(gradient(*sharded), gradient(x, *given), 1e-5)
 
 
 @pytest.mark.parametrize(
