@@ -42,7 +42,7 @@ _TAKEN_BY = {
     "features kernel tokens": "linear_softmax_cross_entropy",
     "scores frame_pads words word_pads": "ctc_loss ctc_loss_with_forward_probs",
     "fakes reals": "rank_histogram invariant_statistical_loss sliced_invariant_statistical_loss",
-    "fakes scores": "pooled_invariant_statistical_loss",
+    "fakes scores": "pooled_invariant_statistical_loss rank_divergence sliced_wasserstein_distance",
     "scores vector": "power_iteration",
 }
 _KINDS = {name: kinds.split() for kinds, names in _TAKEN_BY.items() for name in names.split()}
@@ -92,7 +92,7 @@ def _peer(name: str, *arrays: Any) -> Any:
 def _scalar(name: str, function: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
     if name == "make_fenchel_young_loss":
         function = function(jax.nn.logsumexp)
-    if name.startswith(("sliced", "pooled")):
+    if name.startswith(("sliced", "pooled", "rank_divergence")):
         options["key"] = jax.random.key(0)
     result = jax.tree.leaves(function(*arrays, **options))[0]
     # A histogram's mean is constant, and that of a normalised matrix is a rounding error from 0.

@@ -53,7 +53,11 @@ _USES = [
     ((4096, 10), "float32", "invariant_statistical_loss"),
     ((1000, 10, 784), "float32", "sliced_invariant_statistical_loss"),
     ((512, 10, 3072), "float32", "sliced_invariant_statistical_loss"),
-    ((1000, 784), "float32", "pooled_invariant_statistical_loss"),
+    (
+        (1000, 784),
+        "float32",
+        "pooled_invariant_statistical_loss rank_divergence sliced_wasserstein_distance",
+    ),
     # A 3 × 3 convolution of SN-GAN's discriminator.
     ((512, 2304), "float32", "spectral_norm spectral_normalize power_iteration"),
 ]

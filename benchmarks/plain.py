@@ -59,6 +59,36 @@ def pooled_invariant_statistical_loss(fake: Any, real: Any, key: Any) -> Any:
     return pooled.all_pairs_in_a_loop(fake, real, directions / units[:, None])
 
 
+def rank_divergence(fake: Any, real: Any, key: Any) -> Any:
+    """All pairs, a few directions at a time."""
+    dim, (direction_key, dither_key) = real.shape[1], jax.random.split(key)
+    directions = gpulosses.random_directions(direction_key, min(8 * dim, 1000), dim)
+    x, y, num_ranks = directions @ fake.T, directions @ real.T, 256 if dim <= 8 else 64
+    few_x, few_y = (z[:, :: -(-z.shape[1] // 32)] for z in (x, y))
+    logs = jnp.log(jnp.abs(few_x[:, :, None] - few_y[:, None]) + 1e-30)
+    temperature = jax.lax.stop_gradient(0.1 * jnp.exp(logs.mean((1, 2))).mean())
+    x = x / temperature + jax.random.laplace(dither_key, (len(fake),))[None]
+
+    @jax.checkpoint
+    def along(rows: Any) -> Any:
+        gaps = rows[0][:, None] - rows[1][None]
+        tails = jnp.exp(-jnp.abs(gaps)) / 2
+        below = jnp.where(gaps < 0, tails, 1 - tails).mean(1, keepdims=True)
+        ranks = jnp.arange(num_ranks + 1.0)[None]
+        histogram = jax.scipy.stats.binom.pmf(ranks, num_ranks, below.clip(1e-15, 1 - 1e-7)).mean(0)
+        return 1 - jnp.sqrt((histogram + 1e-15) / (num_ranks + 1)).sum()
+
+    return jax.lax.map(along, (x, y / temperature), batch_size=50).mean()
+
+
+def sliced_wasserstein_distance(
+    fake: Any, real: Any, key: Any, num_directions: int = _NUM_DIRECTIONS
+) -> Any:
+    directions = gpulosses.random_directions(key, num_directions, real.shape[1])
+    x, y = (jnp.sort(directions @ samples.T) for samples in (fake, real))
+    return jnp.sqrt(jnp.mean(jnp.square(x - y)))
+
+
 def spectral_norm(matrix: Any) -> Any:
     return jnp.linalg.norm(matrix, 2)
 

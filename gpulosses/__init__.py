@@ -56,6 +56,7 @@ from gpulosses._isl.density import rank_density
 from gpulosses._isl.directions import random_directions
 from gpulosses._isl.hard_ranks import RankTest, adaptive_num_fakes, rank_test
 from gpulosses._isl.tails import hill_estimator, pareto_noise
+from gpulosses._isl.two_samples import rank_divergence, sliced_wasserstein_distance
 from gpulosses._linear.api import linear_softmax_cross_entropy
 from gpulosses._spectral.matrices import power_iteration, spectral_norm, spectral_normalize
 from gpulosses._spectral.operators import lipschitz_bound, operator_norm
@@ -108,6 +109,7 @@ __all__ = [
     "power_iteration",
     "random_directions",
     "rank_density",
+    "rank_divergence",
     "rank_histogram",
     "rank_test",
     "ranking_softmax_loss",
@@ -116,6 +118,7 @@ __all__ = [
     "sigmoid_binary_cross_entropy",
     "sigmoid_focal_loss",
     "sliced_invariant_statistical_loss",
+    "sliced_wasserstein_distance",
     "smooth_labels",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",

@@ -169,6 +169,20 @@ add(
     reference=functools.partial(isl_reference.all_pairs, num_fakes=3),
 )
 add(
+    "rank_divergence",
+    *(SCORES[:, :2], OTHERS[:, :2], DIRECTIONS),
+    shared=(2,),
+    call=lambda f, x, y, d, **options: f(x, y, directions=d, key=jax.random.key(0), **options),
+    reference=functools.partial(isl_reference.rank_divergence, key=jax.random.key(0)),
+)
+add(
+    "sliced_wasserstein_distance",
+    *(SCORES[:, :2], OTHERS[:, :2], DIRECTIONS, np.float32(2.5)),
+    shared=(2, 3),
+    call=lambda f, x, y, d, p, **options: f(x, y, directions=d, p=p, **options),
+    reference=isl_reference.sliced_wasserstein,
+)
+add(
     "rank_density",
     *(PROBABILITIES[:, 0], LABELS[:, 0], LABELS[0, :2]),
     shared=(2,),

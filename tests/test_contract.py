@@ -22,13 +22,16 @@ from tests.compare import assert_close, in_a_scan, in_float64
 MASKED_BY_ENTRY = ("kl_", "generalized_kl", "cosine", "binary_dice")
 KEPT, WEIGHTS = np.arange(8) != 1, np.linspace(0.5, 4, 8, dtype=np.float32)
 # These have a `custom_vjp`, and so forward mode only through `implementation="xla"`.
-REVERSE_ONLY = ("rank_histogram", "invariant", "sliced", "linear")
+REVERSE_ONLY = ("rank_histogram", "invariant", "sliced_invariant", "linear")
 # Their kernels are the default only at larger sizes, so the contract also runs them by name.
 KERNELS = [name for name in PER_EXAMPLE if LOSSES[name].takes("implementation")]
 # Their products follow `jax.default_matmul_precision`. All others promise float32's accuracy.
 FOLLOW_PRECISION = ("linear_softmax_cross_entropy", "ntxent")
 # Their number of steps depends on the length of the first axis.
-NEED_STATIC_SHAPES = ("pooled_invariant_statistical_loss", "hill_estimator", "lipschitz_bound")
+NEED_STATIC_SHAPES = (
+    *("pooled_invariant_statistical_loss", "rank_divergence", "sliced_wasserstein_distance"),
+    *("hill_estimator", "lipschitz_bound"),
+)
 
 every_loss = pytest.mark.parametrize("name", LOSSES)
 

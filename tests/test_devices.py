@@ -23,7 +23,7 @@ from tests.platforms import as_on_a_gpu
 from tests.test_contract import MASKED_BY_ENTRY
 
 # These compare or sort all the samples, or their first axis is not a batch.
-GATHERS = ("pooled", "ntxent", "hill", "operator_norm", "lipschitz_bound")
+GATHERS = ("pooled", "rank_div", "sliced_w", "ntxent", "hill", "operator_norm", "lipschitz_bound")
 BATCH = 64
 sliced = gpulosses.sliced_invariant_statistical_loss
 pooled = gpulosses.pooled_invariant_statistical_loss
@@ -169,7 +169,7 @@ def test_isl_exchanges_what_the_manual_says():
     fake, real, directions = samples(BATCH, 3, 7, 5)
     mapped = on_each_device(functools.partial(sliced, directions=directions), [P("batch")] * 2)
     compiled = jax.jit(jax.value_and_grad(mapped)).lower(fake, real).compile()
-    assert sum(size for _, size in exchanged(compiled)) == 7 * (3 + 3) + 3
+    assert sum(size for _, size in exchanged(compiled)) == 7 * (4 + 4) + 3
 
 
 @pytest.mark.parametrize(

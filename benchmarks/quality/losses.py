@@ -34,6 +34,10 @@ def _tuned(fake: Samples, real: Samples, directions: Array, key: PRNGKeyArray) -
     )
 
 
+def _rank_divergence(fake: Samples, real: Samples, directions: Array, key: PRNGKeyArray) -> Array:
+    return gpulosses.rank_divergence(fake, real, key=key, directions=directions)
+
+
 def squared_sliced_wasserstein(fake: Samples, real: Samples, directions: Array, *_: Any) -> Array:
     """Exact, if the number of fakes is a multiple of the number of real samples."""
     fake, real = (jnp.sort(directions @ samples.T) for samples in (fake, real))
@@ -72,6 +76,7 @@ LOSSES: dict[str, Loss] = {
     "ISL": _paired,
     "pooled ISL": _pooled,
     "pooled ISL, tuned": _tuned,
+    "rank divergence": _rank_divergence,
     "sliced Wasserstein": squared_sliced_wasserstein,
     "energy distance": energy_distance,
 }

@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, Real
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
 from gpulosses._core.arguments import as_count, check_option
-from gpulosses._core.collectives import AxisName, any_across
-from gpulosses._core.compat import float_arange
+from gpulosses._core.collectives import AxisName
 from gpulosses._core.dispatch import IMPLEMENTATIONS, Implementation
 from gpulosses._core.explanation import explained
 from gpulosses._core.numerics import nan_where
 from gpulosses._isl import arguments
+from gpulosses._isl.directions import nan_unless_shared
 from gpulosses._isl.divergences import Divergence, DivergenceName, distances_by
 from gpulosses._isl.histograms import HISTOGRAMS, HistogramKind, sliced_histograms
 from gpulosses._isl.pooled import pooled_histograms
@@ -278,8 +278,7 @@ def pooled_invariant_statistical_loss(
           <https://arxiv.org/abs/2506.04700>
     """
     fake, real = arguments.pooled_samples(fake, real)
-    if key is not None or directions is not None or real.size != len(real):
-        directions = arguments.drawn_or_given(fake, real, key, num_directions, directions)
+    directions = arguments.unless_scalar(fake, real, key, num_directions, directions)
     histograms = functools.partial(
         pooled_histograms,
         temperature=_temperature(temperature),
@@ -339,15 +338,4 @@ def _loss(
         worst = directions[lax.top_k(candidates, num_worst)[1]]
         _, loss = distances(histograms(fake, real, worst))
         loss = nan_where(loss, jnp.isnan(candidates).any())
-    if axis_name is None or directions is None:
-        return loss
-    # A key for each device is a common habit, and would mix histograms of different directions.
-    return nan_where(loss, _differs_across(directions, axis_name))
-
-
-def _differs_across(x: Array, axis_name: AxisName) -> Bool[Array, ""]:
-    """Whether the devices' copies are further apart than rounding, judged by one projection."""
-    x = lax.stop_gradient(x).ravel().astype(jnp.float32)
-    terms = x * jnp.sin(1 + float_arange(len(x), x.dtype))
-    highest, minus_lowest = lax.pmax(jnp.stack([terms.sum(), -terms.sum()]), axis_name)
-    return any_across(highest + minus_lowest > 1e-4 * jnp.linalg.norm(terms), axis_name)
+    return nan_unless_shared(loss, directions, axis_name)

@@ -79,6 +79,15 @@ def drawn_or_given(
     )
 
 
+def unless_scalar(
+    fake: Array, real: Array, key: PRNGKeyArray | None, count: int, directions: ArrayLike | None
+) -> Array | None:
+    """`drawn_or_given`, or `None` if scalar samples come with neither."""
+    if key is None and directions is None and real.size == len(real):
+        return None
+    return drawn_or_given(fake, real, key, count, directions)
+
+
 def given_directions(directions: ArrayLike, event: tuple[int, ...]) -> Array:
     directions = as_real_array("directions", directions)
     dim = math.prod(event)

@@ -2,13 +2,17 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpulosses._core.compat import custom_jvp, float_arange
+from gpulosses._core.autodiff import Formula, with_derivatives_of
+from gpulosses._core.compat import custom_jvp, materialize
 
 Probabilities = Float[Array, " points"]
+
+_MIN_TRIALS_TO_FACTOR = 24
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(0,))
@@ -19,10 +23,13 @@ def binomial_pmf(
 
     The whole derivative goes through `p`.
     """
-    counts = float_arange(trials + 1, p.dtype)
-    log_ways = [math.log(math.comb(trials, count)) for count in range(trials + 1)]
-    logs = jnp.asarray(log_ways, p.dtype)[:, None]
-    for powers, probability in [(counts, p), (trials - counts, q)]:
+    return _pmf_at(range(trials + 1), trials, p, q)
+
+
+def _pmf_at(counts: Sequence[int], trials: int, p: Probabilities, q: Probabilities) -> Array:
+    successes = materialize(jnp.asarray(counts, p.dtype))  # As in `float_arange`.
+    logs = jnp.asarray([math.log(math.comb(trials, count)) for count in counts], p.dtype)[:, None]
+    for powers, probability in [(successes, p), (trials - successes, q)]:
         # Keep log 0 finite, so that 0 to the power 0 comes out as 1.
         log = jnp.maximum(jnp.log(probability), jnp.finfo(probability.dtype).min)
         logs += powers[:, None] * log[None]
@@ -40,8 +47,64 @@ def _jvp(
     return pmf, (fewer[:-1] - fewer[1:]) * (trials * tangents[0])[None]
 
 
+def mixture(
+    trials: int, weights: Float[Array, " points"], p: Probabilities, q: Probabilities
+) -> Float[Array, " trials+1"]:
+    """The weighted sum of the points' binomial distributions."""
+
+    def direct(weights: Array, p: Array, q: Array) -> Array:
+        return jnp.sum(binomial_pmf(trials, p, q) * weights[None], axis=1)
+
+    def factored(weights: Array, p: Array, q: Array) -> Array:
+        coarse, fine, ratios = _factors(trials, p, q)
+        sums = _product(coarse, (fine * weights[None]).T) * ratios
+        return jnp.concatenate([sums[:-1].ravel(), sums[-1, -(trials + 1) % len(fine) :]])
+
+    return _either(trials, direct, factored, weights, p, q)
+
+
 def polynomial(
     coefficients: Float[Array, " degree+1"], x: Probabilities, rest: Probabilities
 ) -> Probabilities:
     """In the Bernstein basis, at x, with `rest = 1 - x`."""
-    return jnp.sum(coefficients[:, None] * binomial_pmf(len(coefficients) - 1, x, rest), axis=0)
+    degree = len(coefficients) - 1
+
+    def direct(coefficients: Array, x: Array, rest: Array) -> Array:
+        return jnp.sum(coefficients[:, None] * binomial_pmf(degree, x, rest), axis=0)
+
+    def factored(coefficients: Array, x: Array, rest: Array) -> Array:
+        coarse, fine, ratios = _factors(degree, x, rest)
+        whole, last = jnp.split(coefficients, [ratios[:-1].size])
+        table = jnp.concatenate([whole, jnp.pad(last, (len(fine) - len(last), 0))])
+        return jnp.sum(fine * _product((table.reshape(ratios.shape) * ratios).T, coarse), axis=0)
+
+    return _either(degree, direct, factored, coefficients, x, rest)
+
+
+def _either(trials: int, direct: Formula, factored: Formula, *arrays: Array) -> Array:
+    if trials < _MIN_TRIALS_TO_FACTOR:
+        return direct(*arrays)
+    return with_derivatives_of(direct, factored)(*arrays)
+
+
+def _factors(trials: int, p: Probabilities, q: Probabilities) -> tuple[Array, Array, Array]:
+    """`coarse[a] * fine[b] * ratios[a, b]` is the probability of the count b in the run a.
+
+    That takes one exponential for each run of counts, and leaves the rest to a matrix product. The
+    last run overlaps the one before it, so as to end at `trials`.
+    """
+    # The ratios reach C(trials, length - 1), and must leave room in float32's range.
+    length = 8 if trials <= 512 else 4
+    others = trials + 1 - length
+    starts = [min(start, others) for start in range(0, trials + 1, length)]
+    comb = math.comb
+    ratios = [
+        [comb(trials, a + b) / (comb(others, a) * comb(length - 1, b)) for b in range(length)]
+        for a in starts
+    ]
+    fine = _pmf_at(range(length), length - 1, p, q)
+    return _pmf_at(starts, others, p, q), fine, jnp.asarray(ratios, p.dtype)
+
+
+def _product(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision="highest")

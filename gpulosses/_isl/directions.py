@@ -1,4 +1,4 @@
-"""Directions to slice along: drawing them, and cutting them into blocks."""
+"""Directions to slice along: drawing them, checking them, and cutting them into blocks."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,9 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpulosses._core.arguments import as_count
-from gpulosses._core.numerics import ceil_div
+from gpulosses._core.collectives import AxisName, any_across
+from gpulosses._core.compat import float_arange
+from gpulosses._core.numerics import ceil_div, nan_where
 from gpulosses._core.sharding import spec_of
 
 
@@ -48,6 +50,20 @@ def _independent(key: PRNGKeyArray, count: int, dim: int) -> Float[Array, "count
 def _orthogonal(key: PRNGKeyArray, count: int, dim: int) -> Float[Array, "count dim"]:
     runs = jax.random.orthogonal(key, min(count, dim), (ceil_div(count, dim),), m=dim)
     return runs.reshape(-1, dim)[:count]
+
+
+def nan_unless_shared(loss: Array, directions: Array | None, axis_name: AxisName) -> Array:
+    """A key for each device is a common habit, and would mix results of different directions.
+
+    One projection shows whether the devices' copies are further apart than rounding.
+    """
+    if axis_name is None or directions is None:
+        return loss
+    x = lax.stop_gradient(directions).ravel().astype(jnp.float32)
+    terms = x * jnp.sin(1 + float_arange(len(x), x.dtype))
+    highest, minus_lowest = lax.pmax(jnp.stack([terms.sum(), -terms.sum()]), axis_name)
+    differ = highest + minus_lowest > 1e-4 * jnp.linalg.norm(terms)
+    return nan_where(loss, any_across(differ, axis_name))
 
 
 def in_blocks(x: Array, max_size: int, **padding: Any) -> Array:

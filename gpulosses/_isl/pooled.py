@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +9,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from gpulosses._core import collectives
-from gpulosses._core.arguments import compute_dtype
 from gpulosses._core.autodiff import Pullback, with_vjp
-from gpulosses._core.numerics import ceil_div, nan_where
-from gpulosses._core.sharding import gathered
+from gpulosses._core.numerics import nan_where
 from gpulosses._isl import bernstein, temperatures
 from gpulosses._isl.decays import Points, Scalar, decayed_sums
-from gpulosses._isl.directions import in_blocks
 from gpulosses._isl.gaps import clip_to_finite
-from gpulosses._isl.reference import MAX_ELEMENTWISE_DIM
-from gpulosses._isl.sorting import ORDER, sort_rows
+from gpulosses._isl.slices import Rows, Slices
+from gpulosses._isl.sorting import sort_rows
 
 Histogram = Float[Array, " bins"]
 Histograms = Float[Array, "directions bins"]
-
-_PROJECTIONS_PER_BLOCK = 2**25
-_SAMPLES_FOR_CENTRE = 9
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
@@ -38,63 +31,24 @@ def pooled_histograms(
     num_fakes: int,
     axis_name: collectives.AxisName,
 ) -> Histograms:
-    """One histogram a direction. `directions=None` stands for scalar samples.
-
-    The devices along `axis_name` each take all the samples, and divide up the directions.
-    """
-    dtype = compute_dtype(fake, real, directions)
-    fake, real = (gathered(x).astype(dtype).reshape(len(x), -1) for x in (fake, real))
-    fake, real = (collectives.concatenated(x, axis_name) for x in (fake, real))
-    samples = clip_to_finite(jnp.concatenate([fake, real]))
+    """One histogram a direction. `directions=None` stands for scalar samples."""
+    slices, noise = Slices(fake, real, directions, axis_name), None
     if temperature is not None:
-        temperature = temperatures.given(temperature, dtype)
-    noise = None
+        temperature = temperatures.given(temperature, slices.dtype)
     if dither_key is not None:
-        noise = jnp.pad(jax.random.laplace(dither_key, (len(real),), dtype), (len(fake), 0))
-    of_rows = functools.partial(_histograms, len(fake), num_fakes, temperature, noise)
-
-    if directions is None:
-        count, histograms = 1, of_rows(samples.T)
-    else:
-        # A common offset would not survive low-precision products.
-        samples -= _centre(real)[None]
-        precision = "highest" if samples.shape[1] <= MAX_ELEMENTWISE_DIM else None
-
-        def along(block: Array) -> Histograms:
-            rows = jnp.einsum("ld,nd->ln", block, samples, precision=precision)
-            return of_rows(clip_to_finite(rows))
-
-        count = len(directions)
-        directions = gathered(directions).astype(dtype).reshape(count, -1)
-        padding = (0, -count % collectives.count(axis_name)), (0, 0)
-        own = collectives.own_part(jnp.pad(directions, padding, "edge"), axis_name)
-        histograms = _map_blocks(along, own, _PROJECTIONS_PER_BLOCK // len(samples))
-    histograms = nan_where(histograms, _has_no_ranks(*lax.stop_gradient((fake, real))))
-    return collectives.from_parts(histograms, axis_name)[:count]
+        noise = jax.random.laplace(dither_key, (len(slices.real),), slices.dtype)
+    return histograms_along(slices, num_fakes, temperature, noise)
 
 
-def _map_blocks(along: Callable[[Array], Array], directions: Array, max_size: int) -> Histograms:
-    """With several blocks, the backward pass redoes all but the sorts, to save memory."""
-    blocks = in_blocks(directions, max_size, mode="edge")
-    if len(blocks) == 1:
-        return along(directions)
-    along = jax.checkpoint(along, policy=jax.checkpoint_policies.save_only_these_names(ORDER))
-    return lax.collapse(lax.map(along, blocks), 0, 2)[: len(directions)]
-
-
-def _centre(real: Float[Array, "N dim"]) -> Float[Array, " dim"]:
-    """A median, which unlike the mean stays among the samples if one is an outlier."""
-    few = lax.stop_gradient(real[:: ceil_div(len(real), _SAMPLES_FOR_CENTRE)])
-    middle = jnp.sort(few, axis=0)[len(few) // 2]
-    return jnp.where(jnp.isfinite(middle), clip_to_finite(middle), 0)
-
-
-def _has_no_ranks(fake: Array, real: Array) -> Bool[Array, ""]:
-    """Whether there is a NaN, or the same infinity in both samples, which cannot be ordered."""
-    highest = jnp.minimum(jnp.max(fake, axis=0), jnp.max(real, axis=0))
-    lowest = jnp.maximum(jnp.min(fake, axis=0), jnp.min(real, axis=0))
-    has_nan = jnp.isnan(fake).any() | jnp.isnan(real).any()
-    return has_nan | jnp.any((highest == jnp.inf) | (lowest == -jnp.inf))
+def histograms_along(
+    slices: Slices, num_fakes: int, temperature: Scalar | None, noise: Float[Array, " N"] | None
+) -> Histograms:
+    """`noise` moves the real samples, in units of the temperature."""
+    pool_size, is_unordered = len(slices.fake), slices.cannot_be_ordered()
+    noise = None if noise is None else jnp.pad(noise, (pool_size, 0))
+    of_rows = functools.partial(_histograms, pool_size, num_fakes, temperature, noise)
+    samples = clip_to_finite(jnp.concatenate([slices.fake, slices.real]))
+    return slices.map(lambda rows: nan_where(of_rows(rows), is_unordered), samples)
 
 
 def _histograms(
@@ -102,7 +56,7 @@ def _histograms(
     num_fakes: int,
     temperature: Scalar | None,
     noise: Points | None,
-    rows: Float[Array, "directions points"],
+    rows: Rows,
 ) -> Histograms:
     """A row has the fakes and then the real samples."""
     positions, order = sort_rows(rows)  # Dead code if there is both a temperature and noise.
@@ -165,8 +119,7 @@ class _SortedSamples:
         return (~self.is_fake).astype(self.positions.dtype) / (len(self.positions) - self.pool_size)
 
     def histogram(self) -> Histogram:
-        pmf = bernstein.binomial_pmf(self.num_fakes, *self._cdf_and_survival)
-        return jnp.sum(pmf * self._weights[None], axis=1)
+        return bernstein.mixture(self.num_fakes, self._weights, *self._cdf_and_survival)
 
     def vjp(self) -> tuple[Histogram, Pullback]:
         return self.histogram(), lambda cotangent: (*self._pullback(cotangent), None)

@@ -68,7 +68,7 @@ class Passes:
         is_cut = fake.shape[1] == num_fakes and num_fakes * dim > per_sample  # Not if symbolic.
         self._fakes_per_product = max(1, per_sample // dim) if is_cut else None
 
-    def log_gap_sums(self) -> Float[Array, "directions 2"]:
+    def log_gap_sums(self) -> Float[Array, "directions 4"]:
         """What the automatic temperature is made from."""
         return self._map_blocks(lambda block: log_gap_sums(self._project(block), axis=(1, 2)))
 

@@ -9,21 +9,53 @@ from gpulosses._core.numerics import nan_where
 from gpulosses._isl.gaps import infinity_threshold
 
 _TEMPERATURE_PER_GAP = 0.1
+# Standard deviations of log2 |gap|, between which small gaps come to count as ties. That of normal
+# samples is 1.6, and that of Cauchy samples 2.3.
+_ORDINARY_SPREAD, _SPREAD_OF_NEAR_TIES = 4, 6
+# Shares of the gaps, between which the large ones go from being outliers to setting the scale.
+_SHARE_OF_OUTLIERS, _SHARE_OF_DATA = 0.06, 0.09
 
 
-def log_gap_sums(gaps: Array, axis: Any = None) -> Float[Array, "... 2"]:
-    """The sum of log2 |gap| and its number of terms, without ties and infinities."""
+def log_gap_sums(gaps: Array, axis: Any = None) -> Float[Array, "... 4"]:
+    """The sums of the powers 0 to 3 of log2 |gap|, without ties and infinities."""
     sizes = jnp.abs(gaps)
     is_counted = sizes >= jnp.finfo(sizes.dtype).tiny
     is_counted &= sizes < infinity_threshold(sizes.dtype)
-    terms = jnp.log2(jnp.where(is_counted, sizes, 1)), is_counted.astype(sizes.dtype)
+    logs = jnp.log2(jnp.where(is_counted, sizes, 1))
+    terms = is_counted.astype(sizes.dtype), logs, logs**2, logs**3
     return jnp.stack([jnp.sum(term, axis) for term in terms], axis=-1)
 
 
-def automatic(log_gap_sums: Float[Array, "*directions 2"]) -> Float[Array, "*directions"]:
-    """A fraction of the geometric mean of the gaps."""
-    log2_sums, counts = jnp.unstack(log_gap_sums, axis=-1)
-    return _at_least_tiny(_TEMPERATURE_PER_GAP * jnp.exp2(log2_sums / jnp.maximum(counts, 1)))
+def automatic(log_gap_sums: Float[Array, "*directions 4"]) -> Float[Array, "*directions"]:
+    """A fraction of the geometric mean of the gaps, without those that are nearly ties.
+
+    Near-ties spread the logarithms far wider than ordinary data does. Their first three moments
+    are then matched by two points, and the upper one stands for the gaps that are not ties.
+    """
+    counts, *sums = jnp.unstack(log_gap_sums, axis=-1)
+    mean, squares, cubes = (x / jnp.maximum(counts, 1) for x in sums)
+    spread = jnp.sqrt(jnp.maximum(squares - mean**2, 1))
+    half_skewness = (cubes - 3 * mean * squares + 2 * mean**3) / (2 * spread**3)
+    # In standard deviations above the mean.
+    upper_point = jnp.exp(jnp.arcsinh(half_skewness))
+    weight = _ramp(spread, _ORDINARY_SPREAD, _SPREAD_OF_NEAR_TIES)
+    weight *= _ramp(1 / (1 + upper_point**2), _SHARE_OF_OUTLIERS, _SHARE_OF_DATA)
+    return _at_least_tiny(_TEMPERATURE_PER_GAP * jnp.exp2(mean + weight * spread * upper_point))
+
+
+def shared(
+    gaps: Float[Array, "directions gaps"],
+) -> tuple[Float[Array, ""], Float[Array, " directions"]]:
+    """The mean of the directions' temperatures, and by how much each direction should multiply it.
+
+    A gradient grows with the density of the smoothed samples. Where the gaps are even smaller than
+    the temperature, a wider one keeps that density near the other directions'.
+    """
+    sums = log_gap_sums(gaps, axis=1)
+    has_a_say = (sums[:, 0] > 0) | jnp.all(sums[:, 0] == 0)  # Not one with nothing but ties.
+    own = jnp.where(has_a_say, automatic(sums), 0)
+    mean = _at_least_tiny(jnp.mean(own, where=has_a_say))
+    return mean, 5 - 4 * _ramp(own / mean, 0, _TEMPERATURE_PER_GAP)
 
 
 def given(temperature: Array, dtype: Any) -> Float[Array, ""]:
@@ -35,3 +67,7 @@ def given(temperature: Array, dtype: Any) -> Float[Array, ""]:
 
 def _at_least_tiny(temperature: Array) -> Array:
     return jnp.maximum(temperature, jnp.finfo(temperature.dtype).tiny)
+
+
+def _ramp(x: Array, start: float, end: float) -> Array:
+    return jnp.clip((x - start) / (end - start), 0, 1)

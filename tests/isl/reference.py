@@ -61,11 +61,27 @@ def all_pairs(fake, real, directions, temperature=None, num_fakes=10, divergence
     tails = jnp.exp(jnp.where(gaps < 0, gaps, -gaps)) / 2
     below = jnp.where(gaps < 0, tails, 1 - tails).mean(2)
     above = jnp.where(gaps < 0, 1 - tails, tails).mean(2)
-    bins = [
-        float(math.comb(num_fakes, j)) * jnp.mean(below**j * above ** (num_fakes - j), axis=1)
-        for j in range(num_fakes + 1)
-    ]
-    return DIVERGENCES[divergence](jnp.stack(bins), 1 / len(bins)) / len(directions)
+    ranks = np.arange(num_fakes + 1.0)[:, None, None]
+    ways = np.reshape([float(math.comb(num_fakes, j)) for j in range(num_fakes + 1)], ranks.shape)
+    below, above = (x[None] + 1e-150 for x in (below, above))  # The derivative of 0⁰ is NaN.
+    bins = jnp.mean(ways * below**ranks * above ** (num_fakes - ranks), axis=2)
+    return DIVERGENCES[divergence](bins, 1 / len(bins)) / len(directions)
+
+
+def rank_divergence(fake, real, directions, key, num_ranks=256):
+    """For up to 32 samples of each kind."""
+    noise = jax.random.laplace(jax.random.split(key)[1], (len(fake),), jnp.float32)
+    noise = noise.astype(fake.dtype)
+    gaps = jnp.abs(jnp.einsum("nmd,ld->lnm", real[:, None] - fake[None], directions))
+    temperature = jax.lax.stop_gradient(0.1 * jnp.exp(jnp.log(gaps).mean((1, 2))).mean())
+    return all_pairs(real, fake, directions, temperature, num_ranks, "hellinger", noise)
+
+
+def sliced_wasserstein(fake, real, directions, p=2):
+    """Repeats each sample until both have one size, which leaves its distribution as it was."""
+    pairs = (fake, len(real)), (real, len(fake))
+    fake, real = (jnp.sort(jnp.repeat(x, count, 0) @ directions.T, axis=0) for x, count in pairs)
+    return jnp.mean(jnp.abs(fake - real) ** p) ** (1 / p)
 
 
 def samples(num_samples, num_fakes, num_directions, dim, seed=0):

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 import gpulosses
-from gpulosses._isl import pooled as pooled_module
-from gpulosses._isl import sorting
+from gpulosses._isl import bernstein, slices, sorting
 from tests import kernels
 from tests.compare import assert_close, in_float64
 from tests.isl.reference import all_pairs
@@ -99,8 +99,18 @@ def test_order_units_and_event_shape_do_not_matter():
     assert_close(loss(fake, real, key=key, num_directions=7), expected)
 
 
+@pytest.mark.parametrize("trials", [24, 31, 256, 1000])
+def test_factored_binomials_keep_their_tails(trials):
+    p = np.float32([0, 1e-9, 1e-4, 2**-8, 0.25, 0.5, 1 - 2**-20, 1])
+    pmf = stats.binom.pmf(np.arange(trials + 1)[:, None], trials, np.float64(p))
+    weights, coefficients = np.float32(np.arange(1, 9)), np.float32(np.cos(np.arange(trials + 1)))
+    mixture = jax.jit(bernstein.mixture, static_argnums=0)(trials, weights, p, 1 - p)
+    np.testing.assert_allclose(mixture, pmf @ weights, 3e-4, 1e-20)
+    assert_close(jax.jit(bernstein.polynomial)(coefficients, p, 1 - p), coefficients @ pmf)
+
+
 def test_blocks_of_directions(monkeypatch):
-    monkeypatch.setattr(pooled_module, "_PROJECTIONS_PER_BLOCK", 50)
+    monkeypatch.setattr(slices, "_PROJECTIONS_PER_BLOCK", 50)
     check(*samples(11, 12, 5, 2))
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from matplotlib import image
 
-from examples.mnist import ConvTranspose
+from examples import mnist
 from examples.mnist_data import load_digits
+from examples.mnist_judge import frechet_distance
 
 LABELS = np.arange(205, dtype=np.uint8) % 10
 IMAGES = np.broadcast_to(20 * LABELS[:, None, None], (205, 28, 28))
@@ -21,18 +22,35 @@ def idx(array):
 
 
 def test_training_brings_samples_closer(tmp_path, optimised):
-    options = "--steps 200 --samples 80 --fakes 2 --directions 16 --channels 4".split()  # noqa: SIM905
+    options = "--steps 300 --samples 64 --directions 32 --channels 4".split()  # noqa: SIM905
     command = [sys.executable, "-m", "examples.mnist", *options, "--output", tmp_path]
     printed = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])
     before, after = map(float, re.findall(r"training: ([\d.]+)", printed))
     assert after < before / 2
-    assert image.imread(tmp_path / "samples.png").shape[:2] == (4 * 28, 20 * 28)
+    assert image.imread(tmp_path / "samples.png").shape[:2] == (8 * 56, 10 * 56)
     assert image.imread(tmp_path / "loss.png").std() > 0
+
+
+@pytest.mark.parametrize(("groups", "name"), [(10, "paired"), (1, "wasserstein")])
+def test_the_other_losses_and_labels_reach_the_generator(groups, name):
+    settings = mnist.Settings(1, 20, 3, 4, 1, 0.1, name)
+    data, key = np.float32(IMAGES[:200] / 255).reshape(groups, -1, 784), jax.random.key(0)
+    gradient = jax.jit(jax.grad(mnist.loss), static_argnums=3)(
+        mnist.Generator(1, key), data, np.eye(784, dtype=np.float32), settings, key
+    )
+    on_labels = np.abs(gradient.dense[0].weight[:, mnist.NOISE_SIZE :]).sum(0)
+    assert np.sum(on_labels > 0) == groups
+
+
+def test_frechet_distance_of_a_stretched_and_shifted_sample():
+    x = np.random.default_rng(0).normal(size=(99, 3)) @ np.tri(3)
+    x -= x.mean(0)
+    assert frechet_distance(x, 3 * x + 2) == pytest.approx(12 + 4 * np.trace(np.cov(x.T)))
 
 
 def test_upsampling_is_a_transposed_convolution():
     layer, x = (
-        ConvTranspose(3, 2, jax.random.key(0)),
+        mnist.ConvTranspose(3, 2, jax.random.key(0)),
         jax.random.normal(jax.random.key(1), (5, 5, 3)),
     )
     kernel = layer.patches.weight.reshape(2, 2, 2, 2, 2, 3).swapaxes(1, 2).reshape(4, 4, 2, 3)

@@ -37,13 +37,16 @@ def gap(fake: Array, real: Array) -> Array:
 
 
 def add_log_gaps(totals: Registers, gaps: Registers, parameters: Registers) -> Registers:
+    """As `temperatures.log_gap_sums`."""
     del parameters
-    logs, count = [], totals[1]
+    count, logs, squares, cubes = totals
     for size in map(lax.abs, gaps):
         counted = (size >= _FLOAT32.tiny) & (size < infinity_threshold(jnp.float32))
-        logs.append(lax.select(counted, lax.log(size), jnp.zeros_like(size)))
+        log = lax.select(counted, lax.log(size) * math.log2(math.e), jnp.zeros_like(size))
+        square = log * log
         count = lax.select(counted, count + 1, count)
-    return [totals[0] + _sum(logs) * math.log2(math.e), count]
+        logs, squares, cubes = logs + log, squares + square, cubes + square * log
+    return [count, logs, squares, cubes]
 
 
 class Exact:

@@ -29,9 +29,9 @@ class Passes(abc.ABC):
     rbf_width: float | None
     precision: str
 
-    def log_gap_sums(self) -> Float[Array, "directions 2"]:
+    def log_gap_sums(self) -> Float[Array, "directions 4"]:
         unused = jnp.zeros((len(self.directions), 1), jnp.float32)
-        return self._sum(pairs.add_log_gaps, unused, 2)
+        return self._sum(pairs.add_log_gaps, unused, 4)
 
     def bin_sums(self, temperatures: Temperatures) -> BinSums:
         histogram = self._histogram()
