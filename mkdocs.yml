@@ -35,7 +35,6 @@ nav:
       - migrating.md
       - numerics.md
       - isl.md
-      - isl_variants.md
       - cross_entropy.md
       - spectral.md
       - kernels.md
@@ -52,5 +51,6 @@ nav:
       - results/ctc.md
       - results/spectral.md
       - results/small.md
+      - results/everyday.md
       - quality.md
   - internals.md

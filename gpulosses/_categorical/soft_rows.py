@@ -22,9 +22,8 @@ from gpulosses._core.numerics import row_sum
 _MAX_SHORT_ROW = 4096
 # With more axes, finding the tiles for that kernel takes XLA up to a minute.
 _MAX_SHORT_RANK = 3
-# XLA may fuse the last steps of the losses into their mean, and then take a pass for each sum.
-# Storing them prevents that, for the price of a launch.
-_MIN_SIZE_TO_STORE_LOSSES = 2**17
+# That kernel saves launches, but on many rows XLA can pick tiles that make it several times slower.
+_MAX_FEW_ROWS, _MAX_FEW_ENTRIES = 2**12, 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,9 @@ class SoftLabelLoss:
 
     def evaluate(self, x: Logits, y: Logits, *epsilon: PerRow) -> tuple[PerRow, Logits]:
         """The losses and their gradient."""
-        is_short = static_shape(x)[-1] <= _MAX_SHORT_ROW and x.ndim <= _MAX_SHORT_RANK
+        *rows, length = static_shape(x)
+        is_few = math.prod(rows) <= _MAX_FEW_ROWS and math.prod(rows) * length <= _MAX_FEW_ENTRIES
+        is_short = is_few and length <= _MAX_SHORT_ROW and x.ndim <= _MAX_SHORT_RANK
         form = self._in_two_passes if is_short else self._in_three_passes
         losses, gradient = form(x, y, epsilon[0][..., None] if epsilon else None)
         return losses[..., 0], gradient
@@ -82,8 +83,6 @@ class SoftLabelLoss:
         losses, likely = sums.loss(None), 1 / (1 + LOW_ODDS)
         if epsilon is not None:
             losses += row_sum(y * (epsilon * jnp.where(p > likely, odds * p, 1 - p)))
-        if math.prod(static_shape(x)) >= _MIN_SIZE_TO_STORE_LOSSES:
-            losses = materialize(losses)
         y = block_cse(y)
         _, e, p, odds = softmax_terms(block_cse(x), y)
         y = y if epsilon is None else y * (1 + epsilon * p)
