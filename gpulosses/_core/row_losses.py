@@ -20,6 +20,7 @@ from gpulosses._core.compat import interpret
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only, has_entries
 from gpulosses._core.early_gradients import Positions, with_early_gradients
 from gpulosses._core.partitioning import Coupling, Split, numbered
+from gpulosses._core.sharding import broadcast_like
 
 _MAX_SHORT_ROW = 8192  # A block of threads holds it in its registers.
 # Below this, a call's time is that of its launches, and XLA can fuse the loss with its neighbours.
@@ -138,7 +139,7 @@ class RowLoss:
         x, y, scales, kept, *options = arrays
         losses = partial_by_position(functools.partial(self._masked, kept), (x, y, *options))
         values, pullback = jax.vjp(losses, {i: arrays[i] for i in wanted})
-        return [values, *pullback(scales * jnp.ones_like(values))[0].values()]
+        return [values, *pullback(broadcast_like(scales, values))[0].values()]
 
     def _masked(self, kept: Array, x: Array, y: Array, *options: Array) -> Array:
         is_kept = kept[..., None] if kept.ndim else kept

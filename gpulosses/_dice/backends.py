@@ -15,7 +15,7 @@ from gpulosses._core.early_gradients import Positions, with_early_gradients
 from gpulosses._core.partitioning import Split, numbered
 from gpulosses._core.reduction import Aggregation, Reducer
 from gpulosses._core.row_losses import short_row_kernel, takes_gradient_of
-from gpulosses._core.sharding import row_template, sharded_with
+from gpulosses._core.sharding import broadcast_like, row_template, sharded_with
 from gpulosses._dice.arguments import classes_last
 from gpulosses._dice.counts import soft_counts
 
@@ -81,7 +81,7 @@ class Counter:
             losses, pullback = jax.vjp(lambda *x: finish(*x, *options), *self._counts_op(own)(*own))
             if not wanted:
                 return [losses]
-            return [losses, *self._gradient_op(own)(*own, *pullback(scale * jnp.ones_like(losses)))]
+            return [losses, *self._gradient_op(own)(*own, *pullback(broadcast_like(scale, losses)))]
 
         losses = with_early_gradients(reference, evaluate, (0,), 1 / static_shape(arrays[0])[0])
         kept = arrays[4].astype(bool) if count > 4 else jnp.array(True)

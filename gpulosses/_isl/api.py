@@ -46,7 +46,8 @@ def rank_histogram(
         fake: K generated values for each real one, of shape `(N, K)`.
         real: the data, of shape `(N,)`.
         temperature: τ, a positive scalar in the units of the data. `None` takes a tenth of the
-            geometric mean of `|real - fake|`, with its gradient stopped.
+            geometric mean of `|real - fake|`, with its gradient stopped. It leaves out ties, and
+            near-ties at 0.
         histogram: `"exact"` spreads a sample over the bins by the Poisson-binomial distribution of
             its `p`, and `"rbf"` by `exp(-(Σp - j)² / (2 · 0.1²))`. The time of `"exact"` grows with
             K², so it warns above K = 256 and raises a `ValueError` above 4,096.
@@ -103,7 +104,8 @@ def invariant_statistical_loss(
         fake: K generated values for each real one, of shape `(N, K)`.
         real: the data, of shape `(N,)`.
         temperature: τ, a positive scalar in the units of the data. `None` takes a tenth of the
-            geometric mean of `|real - fake|`, with its gradient stopped.
+            geometric mean of `|real - fake|`, with its gradient stopped. It leaves out ties, and
+            near-ties at 0.
         histogram: `"exact"`, or `"rbf"` for the form of ISL's authors. See `rank_histogram`.
         divergence: `"l2"` is `Σ(q - u)²`, `"l1"` is `Σ|q - u|`, `"kl"` is `Σ q log(q / u)`, `"js"`
             is the Jensen-Shannon divergence in nats, and `"hellinger"` is `Σ(√q - √u)² / 2`. Or a
@@ -170,7 +172,7 @@ def sliced_invariant_statistical_loss(
             are used as given, so normalise them first.
         temperature: τ, a positive scalar in the units of the data. `None` takes a tenth of the
             geometric mean of the projected `|real - fake|`, for each direction, with its gradient
-            stopped.
+            stopped. It leaves out ties, and near-ties at 0.
         histogram: `"exact"`, or `"rbf"` for the form of ISL's authors. See `rank_histogram`.
         divergence: `"l2"`, `"l1"`, `"kl"`, `"js"`, `"hellinger"`, or a function. See
             `invariant_statistical_loss`.
@@ -245,7 +247,7 @@ def pooled_invariant_statistical_loss(
             level at which the loss bottoms out.
         temperature: τ, a positive scalar in the units of the data. `None` takes a tenth of the
             geometric mean of each sample's distance from the median of the other kind, for each
-            direction, with its gradient stopped.
+            direction, with its gradient stopped. It leaves out ties, and near-ties at 0.
         divergence: `"l2"`, `"l1"`, `"kl"`, `"js"`, `"hellinger"`, or a function. See
             `invariant_statistical_loss`.
         dither_key: adds τ times Laplace noise to the real samples, which removes the bias of

@@ -16,6 +16,7 @@ from gpulosses._core.autodiff import Formula, Pullback, with_vjp
 from gpulosses._core.compat import matmul_precision
 from gpulosses._core.dispatch import TMA, WGMMA, Implementation, Kernel, Need, Op, float32_only
 from gpulosses._core.partitioning import Axes, Split
+from gpulosses._core.sharding import gathered, spec_of
 from gpulosses._isl import reference, temperatures
 
 HistogramKind = Literal["exact", "rbf"]
@@ -128,7 +129,8 @@ def sliced_histograms(
     if temperature is None:
         constants = lax.stop_gradient((fake, real, directions))
         log_gap_sums = backends.run(lambda passes: passes.log_gap_sums, _PER_DIRECTION, *constants)
-        scales = temperatures.automatic(collectives.sum_across(log_gap_sums, axis_name))
+        zeros = temperatures.zeros_along(_zero_shares(fake, real, axis_name), directions)
+        scales = temperatures.automatic(collectives.sum_across(log_gap_sums, axis_name), zeros)
     else:
         scales = jnp.full(len(directions), temperatures.given(temperature, dtype))
     if dither_key is not None:
@@ -141,3 +143,13 @@ def sliced_histograms(
     bin_sums = with_vjp(backends.bin_sums, backends.vjp, allows_jvp=implementation == "xla")
     sums = collectives.sum_across(bin_sums(fake, real, directions, scales), axis_name)
     return sums / jnp.sum(sums, axis=1, keepdims=True)
+
+
+def _zero_shares(
+    fake: Array, real: Array, axis_name: collectives.AxisName
+) -> Float[Array, "2 dim"]:
+    """One fake for each real sample is enough, but JAX cannot slice a sharded axis."""
+    few = fake if spec_of(fake)[1] else fake[:, :1]
+    shares = [jnp.mean(x == 0, axis, real.dtype) for x, axis in ((few, (0, 1)), (real, 0))]
+    total = collectives.sum_across(jnp.stack(list(map(gathered, shares))), axis_name)
+    return total / collectives.count(axis_name)

@@ -46,9 +46,16 @@ def histograms_along(
     """`noise` moves the real samples, in units of the temperature."""
     pool_size, is_unordered = len(slices.fake), slices.cannot_be_ordered()
     noise = None if noise is None else jnp.pad(noise, (pool_size, 0))
-    of_rows = functools.partial(_histograms, pool_size, num_fakes, temperature, noise)
-    samples = clip_to_finite(jnp.concatenate([slices.fake, slices.real]))
-    return slices.map(lambda rows: nan_where(of_rows(rows), is_unordered), samples)
+    shares = slices.zero_shares()
+    # Zeros that make up most of a sample are its median, which all of the other kind may be near.
+    shares = jnp.where(shares >= 0.5, 1, shares)
+
+    def of_rows(rows: Rows, directions: Array | None) -> Histograms:
+        zeros = temperatures.zeros_along(shares, directions)
+        histograms = _histograms(pool_size, num_fakes, temperature, noise, zeros, rows)
+        return nan_where(histograms, is_unordered)
+
+    return slices.map(of_rows, clip_to_finite(jnp.concatenate([slices.fake, slices.real])))
 
 
 def _histograms(
@@ -56,13 +63,14 @@ def _histograms(
     num_fakes: int,
     temperature: Scalar | None,
     noise: Points | None,
+    zeros: Float[Array, " directions"],
     rows: Rows,
 ) -> Histograms:
     """A row has the fakes and then the real samples."""
     positions, order = sort_rows(rows)  # Dead code if there is both a temperature and noise.
     if temperature is None:
         automatic = jax.vmap(functools.partial(_automatic_temperature, pool_size))
-        scales = automatic(lax.stop_gradient(positions), order < pool_size)
+        scales = automatic(lax.stop_gradient(positions), order < pool_size, zeros)
     else:
         scales = jnp.full(len(rows), temperature)
     if noise is not None:
@@ -74,7 +82,9 @@ def _histograms(
     return jax.vmap(histogram)(positions, scales, order < pool_size)
 
 
-def _automatic_temperature(pool_size: int, positions: Points, is_fake: Array) -> Scalar:
+def _automatic_temperature(
+    pool_size: int, positions: Points, is_fake: Array, zeros: Scalar
+) -> Scalar:
     """From each sample's gap to the median of the other kind. All pairs would be too many."""
 
     def median(is_member: Array, seen: Array, size: int) -> Scalar:
@@ -86,7 +96,7 @@ def _automatic_temperature(pool_size: int, positions: Points, is_fake: Array) ->
     of_fakes = median(is_fake, fakes_seen, pool_size)
     of_reals = median(~is_fake, reals_seen, len(positions) - pool_size)
     gaps = positions - jnp.where(is_fake, of_reals, of_fakes)
-    return temperatures.automatic(temperatures.log_gap_sums(gaps))
+    return temperatures.automatic(temperatures.log_gap_sums(gaps), zeros)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,16 +52,29 @@ class Slices:
             rows = _project(samples - _centre(self.real)[None], self.directions)
         return (rows[:, : len(fake), None] - rows[:, None, len(fake) :]).reshape(len(rows), -1)
 
-    def map(self, of_rows: Callable[[Rows], Array], samples: Float[Array, "points dim"]) -> Array:
-        """`of_rows` of the projections of these finite samples, with one result a direction."""
+    def zero_shares(self) -> Float[Array, "2 dim"]:
+        return jnp.stack([jnp.mean(x == 0, 0, self.dtype) for x in (self.fake, self.real)])
+
+    def extent(self) -> Float[Array, ""]:
+        """The largest difference between two values of one entry."""
+        samples = clip_to_finite(jnp.concatenate([self.fake, self.real]))
+        return jnp.max(jnp.ptp(samples, axis=0))
+
+    def map(
+        self, of_rows: Callable[[Rows, Array | None], Array], samples: Float[Array, "points dim"]
+    ) -> Array:
+        """One result a direction. `of_rows` takes these finite samples' projections on a block.
+
+        It takes that block of directions too.
+        """
         axis_name, directions = self._axis_name, self.directions
         if directions is None:
-            return collectives.from_parts(of_rows(samples.T), axis_name)[:1]
+            return collectives.from_parts(of_rows(samples.T, None), axis_name)[:1]
         samples -= _centre(self.real)[None]
         padding = (0, -len(directions) % collectives.count(axis_name)), (0, 0)
         own = collectives.own_part(jnp.pad(directions, padding, "edge"), axis_name)
         block_size = _PROJECTIONS_PER_BLOCK // len(samples)
-        results = _map_blocks(lambda block: of_rows(_project(samples, block)), own, block_size)
+        results = _map_blocks(lambda x: of_rows(_project(samples, x), x), own, block_size)
         return collectives.from_parts(results, axis_name)[: len(directions)]
 
     def cannot_be_ordered(self) -> Bool[Array, ""]:

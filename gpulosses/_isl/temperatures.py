@@ -13,7 +13,9 @@ _TEMPERATURE_PER_GAP = 0.1
 # samples is 1.6, and that of Cauchy samples 2.3.
 _ORDINARY_SPREAD, _SPREAD_OF_NEAR_TIES = 4, 6
 # Shares of the gaps, between which the large ones go from being outliers to setting the scale.
-_SHARE_OF_OUTLIERS, _SHARE_OF_DATA = 0.06, 0.09
+_SHARE_OF_OUTLIERS, _SHARE_OF_DATA = 0.02, 0.04
+# Ratios of exact zeros to small gaps, between which the zeros come to explain those gaps.
+_FEW_ZEROS, _ENOUGH_ZEROS = 0.7, 0.85
 
 
 def log_gap_sums(gaps: Array, axis: Any = None) -> Float[Array, "... 4"]:
@@ -26,11 +28,26 @@ def log_gap_sums(gaps: Array, axis: Any = None) -> Float[Array, "... 4"]:
     return jnp.stack([jnp.sum(term, axis) for term in terms], axis=-1)
 
 
-def automatic(log_gap_sums: Float[Array, "*directions 4"]) -> Float[Array, "*directions"]:
+def zeros_along(
+    shares: Float[Array, "2 dim"], directions: Float[Array, "directions dim"] | None
+) -> Float[Array, " directions"]:
+    """At most this share of a sample is 0 in all the entries that a direction weighs.
+
+    `shares` are those of the exact zeros in each entry, for both kinds of sample.
+    """
+    if directions is None:
+        return jnp.max(shares)[None]
+    return jnp.max(jnp.min(jnp.where(directions[None] == 0, 1, shares[:, None]), axis=2), axis=0)
+
+
+def automatic(
+    log_gap_sums: Float[Array, "*directions 4"], zeros: Float[Array, "*directions"]
+) -> Float[Array, "*directions"]:
     """A fraction of the geometric mean of the gaps, without those that are nearly ties.
 
     Near-ties spread the logarithms far wider than ordinary data does. Their first three moments
     are then matched by two points, and the upper one stands for the gaps that are not ties.
+    Outliers and distant modes spread them too, but their small gaps are not around exact zeros.
     """
     counts, *sums = jnp.unstack(log_gap_sums, axis=-1)
     mean, squares, cubes = (x / jnp.maximum(counts, 1) for x in sums)
@@ -39,21 +56,26 @@ def automatic(log_gap_sums: Float[Array, "*directions 4"]) -> Float[Array, "*dir
     # In standard deviations above the mean.
     upper_point = jnp.exp(jnp.arcsinh(half_skewness))
     weight = _ramp(spread, _ORDINARY_SPREAD, _SPREAD_OF_NEAR_TIES)
-    weight *= _ramp(1 / (1 + upper_point**2), _SHARE_OF_OUTLIERS, _SHARE_OF_DATA)
+    large, small = 1 / (1 + upper_point**2), 1 / (1 + upper_point**-2)
+    weight *= _ramp(large, _SHARE_OF_OUTLIERS, _SHARE_OF_DATA)
+    weight *= _ramp(zeros / small, _FEW_ZEROS, _ENOUGH_ZEROS)
     return _at_least_tiny(_TEMPERATURE_PER_GAP * jnp.exp2(mean + weight * spread * upper_point))
 
 
 def shared(
-    gaps: Float[Array, "directions gaps"],
+    gaps: Float[Array, "directions gaps"], zeros: Float[Array, " directions"], extent: Array
 ) -> tuple[Float[Array, ""], Float[Array, " directions"]]:
     """The mean of the directions' temperatures, and by how much each direction should multiply it.
 
     A gradient grows with the density of the smoothed samples. Where the gaps are even smaller than
-    the temperature, a wider one keeps that density near the other directions'.
+    the temperature, a wider one keeps that density near the other directions'. If all the gaps are
+    ties, the `extent` of the whole samples stands in for them.
     """
     sums = log_gap_sums(gaps, axis=1)
-    has_a_say = (sums[:, 0] > 0) | jnp.all(sums[:, 0] == 0)  # Not one with nothing but ties.
-    own = jnp.where(has_a_say, automatic(sums), 0)
+    has_gaps = sums[:, 0] > 0
+    has_a_say = has_gaps | ~has_gaps.any()
+    if_tied = _TEMPERATURE_PER_GAP * jnp.where(extent > 0, extent, 1)
+    own = jnp.where(has_gaps, automatic(sums, zeros), jnp.where(has_a_say, if_tied, 0))
     mean = _at_least_tiny(jnp.mean(own, where=has_a_say))
     return mean, 5 - 4 * _ramp(own / mean, 0, _TEMPERATURE_PER_GAP)
 

@@ -38,10 +38,11 @@ def rank_divergence(
 
     It is `pooled_invariant_statistical_loss(real, fake)` with `divergence="hellinger"` and dither.
     K is 256 for samples of up to 8 entries, and otherwise 64. Each direction's scale is the
-    geometric mean of its `|real - fake|`, among up to 32 evenly spaced samples of each kind. The
-    temperature is a tenth of the mean of those scales, with its gradient stopped. A direction whose
-    scale is even smaller gets up to 5 times that, so that it cannot rule the gradient. The loss
-    does not depend on the data's units, but features in different units should be standardised.
+    geometric mean of its `|real - fake|`, without ties and near-ties at 0, among up to 32 evenly
+    spaced samples of each kind. The temperature is a tenth of the mean of those scales, with its
+    gradient stopped. A direction whose scale is even smaller gets up to 5 times that, so that it
+    cannot rule the gradient. The loss does not depend on the data's units, but features in
+    different units should be standardised.
 
     Args:
         fake: the generated samples, of shape `(M, *event)`.
@@ -76,6 +77,8 @@ def rank_divergence(
           <https://arxiv.org/abs/2506.04700>
     """
     fake, real = arguments.pooled_samples(fake, real)
+    if key is None:
+        raise ValueError("`key` draws the dither, so pass one even with your own `directions`.")
     dim = math.prod(real.shape[1:])
     direction_key, dither_key = jax.random.split(key)
     count = min(8 * dim, 1000) if num_directions is None else num_directions
@@ -85,8 +88,9 @@ def rank_divergence(
     # Fine bins part the modes that show along a direction. In many dimensions those overlap.
     num_ranks = 256 if dim <= 8 else 64
     dual = Slices(real, fake, directions, axis_name)
-    gaps = lax.stop_gradient(dual.some_gaps(_SAMPLES_FOR_TEMPERATURE))
-    temperature, widening = temperatures.shared(gaps)
+    zeros = temperatures.zeros_along(dual.zero_shares(), dual.directions)
+    gaps, extent = lax.stop_gradient((dual.some_gaps(_SAMPLES_FOR_TEMPERATURE), dual.extent()))
+    temperature, widening = temperatures.shared(gaps, zeros, extent)
     if dual.directions is not None:
         dual.directions /= widening[:, None]  # That is the same as a wider temperature.
     noise = jax.random.laplace(dither_key, (len(dual.real),), jnp.float32).astype(dual.dtype)

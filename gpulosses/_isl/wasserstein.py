@@ -28,7 +28,7 @@ def sliced_distance(
     huge = jnp.sign(samples) * infinity_threshold(slices.dtype)
     samples = straight_through(samples, jnp.where(is_infinite, huge, samples))
 
-    def of_rows(rows: Rows) -> Array:
+    def of_rows(rows: Rows, _: Array | None) -> Array:
         fake, real = (sort_rows(x)[0] for x in jnp.split(rows, [num_fake], axis=1))
         return _power_mean(*_quantile_gaps(fake, real), p)
 

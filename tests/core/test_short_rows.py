@@ -142,7 +142,8 @@ def test_other_arguments_may_be_sharded_where_the_first_is_not(name):
     @jax.jit
     @jax.grad
     def gradient(x, y, where, weights):
-        return getattr(g, name)(x, y, where=where, weights=weights).mean()
+        loss = functools.partial(getattr(g, name), x, y, where=where)
+        return loss(weights=weights).mean() + loss(reduction="mean").mean()
 
     for position in range(3):
         specs = [jax.P("batch") if i == position else jax.P() for i in range(-1, 3)]

@@ -8,7 +8,6 @@ import pytest
 from scipy import stats
 
 import gpulosses
-from gpulosses._isl import temperatures
 from tests.compare import assert_close
 
 
@@ -33,15 +32,26 @@ def test_near_ties_in_the_paired_loss(dry_share, dim, implementation):
 
 
 def test_near_ties_in_the_pooled_loss():
-    check_near_ties_count_as_ties(
-        gpulosses.pooled_invariant_statistical_loss, rain(0.7, 300), rain(0.6, 200)
-    )
+    for fake in rain(0.7, 300), np.zeros(300, np.float32):
+        check_near_ties_count_as_ties(
+            gpulosses.pooled_invariant_statistical_loss, fake, rain(0.6, 200)
+        )
 
 
-@pytest.mark.parametrize("kind", ["cauchy", "lognormal", "outliers"])
-def test_wide_but_ordinary_gaps_keep_their_geometric_mean(kind):
-    normal, other = np.random.default_rng(0).standard_normal((2, 2000), np.float32)
-    outliers = np.where(np.arange(2000) % 20, normal, np.float32(1e20))
-    gaps = {"cauchy": normal / other, "lognormal": np.exp(2.5 * normal), "outliers": outliers}[kind]
-    expected = 0.1 * stats.gmean(np.float64(np.abs(gaps)))
-    assert_close(temperatures.automatic(temperatures.log_gap_sums(gaps)), expected, 1e-5)
+@pytest.mark.parametrize("kind", ["lognormal", "outliers", "missing", "modes", "wild rain"])
+def test_wide_gaps_that_are_not_near_ties_keep_their_geometric_mean(kind):
+    normal = np.random.default_rng(0).standard_normal((100, 4), np.float32)
+    rows, columns = np.indices(normal.shape)
+    is_tenth = (rows % 10 == 0) & (columns == 0)
+    samples = {
+        "lognormal": np.exp(5 * normal),
+        "outliers": np.where(is_tenth, 1e6, normal),
+        "missing": np.where(is_tenth, 0, normal + 1e5),
+        "modes": np.where(normal[::-1] > 0, normal + 1e4, normal),
+        "wild rain": np.where(rows + columns == 0, 1e20, rain(0.5, 100, 4) + 0.1 * columns),
+    }[kind].astype(np.float32)
+    fake, real = samples[:, 1:], samples[:, 0]
+    gaps = np.abs(np.float64(fake) - real[:, None])
+    temperature = np.float32(0.1 * stats.gmean(gaps[gaps > 0]))
+    histogram = functools.partial(gpulosses.rank_histogram, fake, real)
+    assert_close(histogram(), histogram(temperature=temperature), 1e-5)

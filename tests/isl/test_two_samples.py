@@ -38,6 +38,20 @@ def test_a_direction_with_no_spread_does_not_rule_the_gradient(size):
     assert along > 1 and across < 3 * along
 
 
+def test_outliers_among_the_samples_that_set_the_temperature():
+    fake, real, _ = samples(128, 128, 1, 1)
+    clean = np.linalg.norm(divergence(fake, real)[1])
+    real[:12:4] = 1e6
+    assert np.linalg.norm(divergence(fake, real)[1]) > clean / 4
+
+
+def test_units_do_not_matter_if_those_samples_all_tie():
+    fake, real = np.zeros((2, 128, 1), np.float32)
+    fake[1:50:2], real[1:50:2] = 1, 2
+    value, gradient = divergence(1e-4 * fake, 1e-4 * real)
+    assert_close((value, 1e-4 * gradient), divergence(fake, real))
+
+
 def test_distant_scalar_fakes_are_pulled_in():
     fake, real, _ = samples(100, 70, 1, 1)
     value, gradient = divergence(fake[:, 0] + 1000, real[:, 0])
@@ -93,5 +107,7 @@ def test_errors():
         gpulosses.sliced_wasserstein_distance(x, x)
     with pytest.raises(ValueError, match="num_directions"):
         gpulosses.rank_divergence(x, x, key=KEY, num_directions=0)
+    with pytest.raises(ValueError, match="`key` draws the dither"):
+        gpulosses.rank_divergence(x, x, key=None, directions=x)
     with pytest.raises(ValueError, match="reshape"):
         gpulosses.rank_divergence(np.zeros((4, 3, 2)), x, key=KEY)

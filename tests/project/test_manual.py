@@ -56,9 +56,9 @@ def test_snippet_pulls_the_fakes_towards_the_data():
 
 
 def test_isl_recipes():
-    names = run_snippet("docs/isl_variants.md")
+    names = run_snippet("docs/isl.md")
     # Every fake sample starts too wide.
-    for gradient in (names["tuned_gradient"], names["dual_gradient"]):
+    for gradient in (names["gradient"], names["dual_gradient"]):
         assert np.sum(gradient * names["pool"]) > 0
     assert names["spread_gradient"] > 0 and names["result"].p_value < 1e-6
     assert 1.5 * names["width"] == pytest.approx(1, abs=0.1) and names["num_fakes"] == 8
