@@ -169,7 +169,7 @@ def test_isl_exchanges_what_the_manual_says():
     fake, real, directions = samples(BATCH, 3, 7, 5)
     mapped = on_each_device(functools.partial(sliced, directions=directions), [P("batch")] * 2)
     compiled = jax.jit(jax.value_and_grad(mapped)).lower(fake, real).compile()
-    assert sum(size for _, size in exchanged(compiled)) == 7 * (4 + 4) + 2 * 5 + 3
+    assert sum(size for _, size in exchanged(compiled)) == 7 * (4 + 4) + 5 + 3
 
 
 @pytest.mark.parametrize(

@@ -97,9 +97,9 @@ def _factors(trials: int, p: Probabilities, q: Probabilities) -> tuple[Array, Ar
     length = 8 if trials <= 512 else 4
     others = trials + 1 - length
     starts = [min(start, others) for start in range(0, trials + 1, length)]
-    comb = math.comb
+    row = [math.comb(length - 1, b) for b in range(length)]
     ratios = [
-        [comb(trials, a + b) / (comb(others, a) * comb(length - 1, b)) for b in range(length)]
+        [math.comb(trials, a + b) / math.comb(others, a) / ways for b, ways in enumerate(row)]
         for a in starts
     ]
     fine = _pmf_at(range(length), length - 1, p, q)

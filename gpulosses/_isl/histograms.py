@@ -129,7 +129,7 @@ def sliced_histograms(
     if temperature is None:
         constants = lax.stop_gradient((fake, real, directions))
         log_gap_sums = backends.run(lambda passes: passes.log_gap_sums, _PER_DIRECTION, *constants)
-        zeros = temperatures.zeros_along(_zero_shares(fake, real, axis_name), directions)
+        zeros = temperatures.zeros_along(_zero_shares(*constants[:2], axis_name), directions)
         scales = temperatures.automatic(collectives.sum_across(log_gap_sums, axis_name), zeros)
     else:
         scales = jnp.full(len(directions), temperatures.given(temperature, dtype))
@@ -147,9 +147,11 @@ def sliced_histograms(
 
 def _zero_shares(
     fake: Array, real: Array, axis_name: collectives.AxisName
-) -> Float[Array, "2 dim"]:
-    """One fake for each real sample is enough, but JAX cannot slice a sharded axis."""
+) -> Float[Array, "1 dim"]:
+    """For each entry, the share of the pairs in which either sample is exactly 0."""
+    # One fake for each real sample is enough, but JAX cannot slice a sharded axis.
     few = fake if spec_of(fake)[1] else fake[:, :1]
-    shares = [jnp.mean(x == 0, axis, real.dtype) for x, axis in ((few, (0, 1)), (real, 0))]
-    total = collectives.sum_across(jnp.stack(list(map(gathered, shares))), axis_name)
-    return total / collectives.count(axis_name)
+    # XLA would write out the booleans of a comparison before it counted them.
+    nonzero = jnp.mean(jnp.sign(jnp.minimum(jnp.abs(few), jnp.abs(real)[:, None])), axis=(0, 1))
+    total = collectives.sum_across(gathered(nonzero), axis_name)
+    return 1 - total[None] / collectives.count(axis_name)

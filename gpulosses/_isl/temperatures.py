@@ -29,11 +29,11 @@ def log_gap_sums(gaps: Array, axis: Any = None) -> Float[Array, "... 4"]:
 
 
 def zeros_along(
-    shares: Float[Array, "2 dim"], directions: Float[Array, "directions dim"] | None
+    shares: Float[Array, "kinds dim"], directions: Float[Array, "directions dim"] | None
 ) -> Float[Array, " directions"]:
     """At most this share of a sample is 0 in all the entries that a direction weighs.
 
-    `shares` are those of the exact zeros in each entry, for both kinds of sample.
+    `shares` are those of the exact zeros in each entry, with a row for each kind of sample.
     """
     if directions is None:
         return jnp.max(shares)[None]
