@@ -69,7 +69,7 @@ class ConvTranspose(eqx.Module):
             for i, j in itertools.product(range(2), repeat=2)
         )
         pixels = jnp.swapaxes(canvas, 1, 2).reshape(2 * size + 2, 2 * size + 2, -1)
-        return pixels[1:-1, 1:-1] + self.bias
+        return pixels[1:-1, 1:-1] + self.bias[None, None]
 
 
 class Generator(eqx.Module):

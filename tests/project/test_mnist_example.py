@@ -55,8 +55,7 @@ def test_upsampling_is_a_transposed_convolution():
     )
     kernel = layer.patches.weight.reshape(2, 2, 2, 2, 2, 3).swapaxes(1, 2).reshape(4, 4, 2, 3)
     expected = jax.lax.conv_transpose(x[None] / 4, kernel, (2, 2), "SAME", transpose_kernel=True)
-    with jax.numpy_rank_promotion("allow"):
-        np.testing.assert_allclose(layer(x), expected[0], atol=1e-6)
+    np.testing.assert_allclose(layer(x), expected[0], atol=1e-6)
 
 
 @pytest.mark.parametrize("form", ["npz", "idx", "gzip"])

@@ -38,7 +38,7 @@ def numbers(text):
 def test_no_example_is_left_out():
     tested = re.findall(r'run\("(\w+)"', Path(__file__).read_text("utf-8"))
     names = {path.stem for path in Path(__file__).parents[2].glob("examples/[a-z]*.py")}
-    assert names == {*tested, "mnist", "mnist_data"}
+    assert names == {*tested, "mnist", "mnist_data", "mnist_judge"}
 
 
 def test_half_precision_trains_where_the_naive_loss_fails(run):
