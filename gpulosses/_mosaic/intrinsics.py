@@ -17,6 +17,9 @@ from jaxtyping import Array
 
 from gpulosses._mosaic.registers import PER_THREAD, Fragment, PerThread, zeros
 
+# jax 0.12 refuses a kernel that may write to its input. In 0.11, a reference has no such flag.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+
 
 def has_tma() -> bool:
     """Whether the card that Mosaic is compiling for has TMA, and with it clusters."""
@@ -70,7 +73,7 @@ def gather(ref: Any, starts: Array, fragment: Fragment) -> Array:
         loaded = [vector.load(kind, source, [i], alignment=alignment) for i in _indices(starts)]
         return _from_registers(loaded, fragment, ref.dtype)
 
-    arg_types = plgpu.RefType(), fragment.starts.layout
+    arg_types = plgpu.RefType(**_READ_ONLY), fragment.starts.layout
     return _inline(emit, arg_types, fragment.shape, fragment.layout, ref.dtype)(ref, starts)
 
 
