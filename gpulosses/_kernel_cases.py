@@ -69,13 +69,18 @@ def _samples(key: PRNGKeyArray, n: int, k: int, count: int, dim: int) -> tuple[A
     return fake, 2 * real + 1, directions
 
 
+def _pools(key: PRNGKeyArray, m: int, n: int, count: int, dim: int) -> tuple[Array, ...]:
+    fake, real, directions = _normals(key, (m, dim), (n, dim), (count, dim))
+    return fake, 2 * real + 1, directions
+
+
 def _matrix_and_vector(key: PRNGKeyArray, rows: int, columns: int) -> tuple[Array, Array]:
     matrix, vector = _normals(key, (rows, columns), (columns,))
     return matrix + 0.5, vector  # The offset sets the top singular value apart.
 
 
-def _isl(fake: Array, real: Array, directions: Array, **options: Any) -> Array:
-    return gpulosses.sliced_invariant_statistical_loss(fake, real, directions=directions, **options)
+def _along(loss: Callable[..., Array], *arrays: Array, **options: Any) -> Array:
+    return loss(*arrays[:2], directions=arrays[2], **options)
 
 
 def _power_iteration(matrix: Array, vector: Array, **options: Any) -> Array:
@@ -86,6 +91,9 @@ def _spectral_norm(matrix: Array, _: Array, **options: Any) -> Array:
     return gpulosses.spectral_norm(matrix, **options)
 
 
+_isl = functools.partial(_along, gpulosses.sliced_invariant_statistical_loss)
+_pooled = functools.partial(_along, gpulosses.pooled_invariant_statistical_loss, num_fakes=40)
+_wasserstein = functools.partial(_along, gpulosses.sliced_wasserstein_distance)
 _short_labels = functools.partial(_logits_and_labels, "float32")
 _short_distributions = functools.partial(_distributions, "bfloat16")
 _focal = functools.partial(gpulosses.sigmoid_focal_loss, reduction="mean")
@@ -118,6 +126,8 @@ CASES = [
     Case("dice", _dice, _short_distributions, (4, 511, 509, 19), (2, 9, 11, 19), 4e-3),
     Case("narrow ISL", _isl, _samples, (32771, 10, 500, 2), (76, 3, 5, 2), 1e-3, (0, 2)),
     Case("wide ISL", _isl, _samples, (4099, 10, 500, 67), (20, 3, 5, 12), 1e-3, (0, 2)),
+    Case("pooled ISL", _pooled, _pools, (5003, 1001, 67, 3), (131, 70, 2, 2), 1e-3, (0, 1)),
+    Case("sort", _wasserstein, _pools, (1001, 300, 67, 3), (131, 70, 2, 2), 1e-3, (0, 1)),
     Case("power step", _power_iteration, _matrix_and_vector, (4099, 4096), (12, 128)),
     Case("squaring", _spectral_norm, _matrix_and_vector, (1001, 200), (24, 9)),
 ]

@@ -166,6 +166,7 @@ def interpreted():
             spread=spread,
             reduce_in_thread=reduce_in_thread,
             shuffle=lambda x, to, distance: by_thread(x, to)[:, jnp.arange(128) ^ distance].ravel(),
+            swap_vectors=lambda x, _, distance: x[jnp.arange(x.size) ^ (128 * distance)],
             ptx=lambda *_: None,
         ),
         mock.patch.object(cluster, "all_gather", all_gather),

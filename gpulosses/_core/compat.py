@@ -82,6 +82,61 @@ def with_transpose(
     )
 
 
+def linear_call(
+    linear: Callable[..., Array], transposed: Callable[..., Array], x: Array, *constants: Array
+) -> Array:
+    """`linear(x, *constants)`, which reverse mode transposes by `transposed(y, *constants)`.
+
+    So a JVP rule can use kernels, which JAX cannot transpose. Unlike with `with_transpose`, the
+    constants can be differentiated. JAX's function of this name has no rule for that or for `vmap`.
+    """
+    return _linear_primitive().bind(x, *constants, pair=(linear, transposed))
+
+
+@functools.cache
+def _linear_primitive() -> Any:
+    from jax.extend.core import Primitive
+    from jax.interpreters import ad, batching, mlir
+
+    def evaluate(*arrays: Array, pair: Any) -> Array:
+        return pair[0](*arrays)
+
+    def abstract(*types: Any, pair: Any) -> tuple[Any, Any]:
+        traced = jax.make_jaxpr(pair[0])(*types)
+        return traced.out_avals[0], traced.effects
+
+    def change(position: int, tangent: Array, *arrays: Array, pair: Any) -> Array:
+        def of_one(x: Array) -> Array:
+            return pair[0](*arrays[:position], x, *arrays[position + 1 :])
+
+        if position == 0:
+            return linear_call(*pair, tangent, *arrays[1:])
+        return jax.jvp(of_one, (arrays[position],), (tangent,))[1]
+
+    def jvp(primals: Any, tangents: Any, *, pair: Any) -> tuple[Array, Array]:
+        given = [(i, x) for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+        changes = (change(i, x, *primals, pair=pair) for i, x in given)
+        return linear_call(*pair, *primals), functools.reduce(jnp.add, changes)
+
+    def transpose(cotangent: Any, _: Any, *constants: Array, pair: Any) -> list[Array | None]:
+        pulled_back = linear_call(*pair[::-1], ad.instantiate_zeros(cotangent), *constants)
+        return [pulled_back] + [None] * len(constants)
+
+    def batch(arrays: Any, axes: Any, *, pair: Any) -> tuple[Array, int]:
+        x, *constants = arrays
+        # The transpose returns a batch on the first axis, so x must be one.
+        x = jax.vmap(lambda x, *_: x, tuple(axes))(*arrays)
+        return linear_call(*(jax.vmap(f, (0, *axes[1:])) for f in pair), x, *constants), 0
+
+    primitive = Primitive("gpulosses_linear")
+    primitive.def_impl(evaluate)
+    primitive.def_effectful_abstract_eval(abstract)
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = jvp, transpose
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=False))
+    return primitive
+
+
 def hoist_constants(function: Callable[[Array], Array], x: Array) -> tuple[Any, list[Array]]:
     """`function` as a function of `(*constants, x)`, and the constants that it closes over.
 

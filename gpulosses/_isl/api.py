@@ -222,6 +222,7 @@ def pooled_invariant_statistical_loss(
     dither_key: PRNGKeyArray | None = None,
     num_worst: int | None = None,
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Float[Array, ""]:
     """The sliced invariant statistical loss with one pool of fakes, which all real samples share.
 
@@ -256,6 +257,7 @@ def pooled_invariant_statistical_loss(
         axis_name: inside `jax.shard_map`, the mesh axis over which the samples are sharded. The
             result is that of all the samples, which every device receives. Give every device the
             same keys.
+        implementation: `"mosaic"` (GPU kernels), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         The loss, a scalar.
@@ -281,12 +283,14 @@ def pooled_invariant_statistical_loss(
     """
     fake, real = arguments.pooled_samples(fake, real)
     directions = arguments.unless_scalar(fake, real, key, num_directions, directions)
+    check_option("implementation", implementation, IMPLEMENTATIONS)
     histograms = functools.partial(
         pooled_histograms,
         temperature=_temperature(temperature),
         dither_key=dither_key,
         num_fakes=as_count("num_fakes", num_fakes),
         axis_name=axis_name,
+        implementation=implementation,
     )
     return _loss(histograms, fake, real, directions, divergence, num_worst, axis_name)
 

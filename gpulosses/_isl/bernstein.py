@@ -3,14 +3,20 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gpulosses._core.autodiff import Formula, with_derivatives_of
-from gpulosses._core.compat import custom_jvp, materialize
+from gpulosses._core.compat import custom_jvp, linear_call, materialize
+from gpulosses._core.dispatch import Implementation, Kernel, Op, float32_only
+from gpulosses._core.partitioning import Split
+from gpulosses._isl.sorting import Rows, has_32_bit_offsets
 
 Probabilities = Float[Array, " points"]
+PerCount = Float[Array, "directions counts"]
 
 _MIN_TRIALS_TO_FACTOR = 24
 
@@ -45,6 +51,52 @@ def _jvp(
         return pmf, jnp.zeros_like(pmf)
     fewer = jnp.pad(binomial_pmf(trials - 1, *primals), ((1, 1), (0, 0)))
     return pmf, (fewer[:-1] - fewer[1:]) * (trials * tangents[0])[None]
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(0, 1))
+def mean_pmf(trials: int, implementation: Implementation, p: Rows, q: Rows) -> PerCount:
+    """For each row, the mean of its points' `binomial_pmf`."""
+    return _mixtures(trials, implementation, jnp.ones_like(p[:, :1]), p, q) / p.shape[1]
+
+
+@mean_pmf.defjvp
+def _mean_pmf_jvp(
+    trials: int, implementation: Implementation, primals: Any, tangents: Any
+) -> tuple[PerCount, PerCount]:
+    mixtures = functools.partial(_mixtures, trials - 1, implementation)
+    polynomials = functools.partial(_polynomials, implementation)
+    fewer = jnp.pad(linear_call(mixtures, polynomials, tangents[0], *primals), ((0, 0), (1, 1)))
+    change = (fewer[:, :-1] - fewer[:, 1:]) * (trials / primals[0].shape[1])
+    return mean_pmf(trials, implementation, *primals), change
+
+
+def _mixtures(trials: int, implementation: Implementation, *arrays: Rows) -> PerCount:
+    """A row's weights may be one for all of its points."""
+
+    def kernel(*arrays: Rows) -> PerCount:
+        from gpulosses._isl.kernels import binomials
+
+        return binomials.mixture(trials, *arrays)
+
+    return _by_rows(functools.partial(mixture, trials), kernel, implementation, *arrays)
+
+
+def _polynomials(implementation: Implementation, *arrays: Array) -> Rows:
+    def kernel(*arrays: Array) -> Rows:
+        from gpulosses._isl.kernels import binomials
+
+        return binomials.polynomial(*arrays)
+
+    return _by_rows(polynomial, kernel, implementation, *arrays)
+
+
+def _by_rows(
+    of_row: Formula, run: Formula, implementation: Implementation, *arrays: Array
+) -> Array:
+    needs, axes = [float32_only(arrays[1]), has_32_bit_offsets(arrays[1])], ("directions", None)
+    kernel = Kernel("binomial", lambda *x: [run(*x)], [], needs, smem_bytes=0)
+    op = Op(lambda *x: [jax.vmap(of_row)(*x)], [kernel], Split([axes] * 3, [axes]), implementation)
+    return op(*arrays)[0]
 
 
 def mixture(

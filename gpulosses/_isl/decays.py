@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from gpulosses._core.compat import custom_jvp
@@ -11,6 +12,33 @@ Points = Float[Array, " points"]
 Scalar = Float[Array, ""]
 
 _CHUNK = 4
+
+
+def decayed_sums_at(
+    positions: Points, weights: Points, scale: Scalar, targets: Float[Array, " targets"]
+) -> tuple[Array, Array, Array]:
+    """How many points are below each target, and `decayed_sums` there over those and the rest."""
+    count, sums = _count_below(positions, targets), []
+    sides = zip((-1, 1), (count - 1, count), decayed_sums(positions, weights, scale), strict=True)
+    for sign, neighbours, totals in sides:
+        exists = (neighbours >= 0) & (neighbours < len(positions))
+        distances = jnp.where(exists, sign * (_take(positions, neighbours) - targets), 0)
+        sums.append(jnp.where(exists, _take(totals, neighbours) * _decay(distances, scale), 0))
+    return count, *sums
+
+
+def _count_below(positions: Points, targets: Array) -> Array:
+    """A bisection with one comparison a step, where `jnp.searchsorted` has several."""
+    positions, targets = lax.stop_gradient((positions, targets))
+    count, left = jnp.zeros_like(targets, jnp.int32), len(positions) + 1
+    while step := left // 2:
+        count += step * (_take(positions, count + (step - 1)) < targets).astype(jnp.int32)
+        left -= step
+    return count
+
+
+def _take(x: Points, indices: Array) -> Array:
+    return x.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
 def decayed_sums(positions: Points, weights: Points, scale: Scalar) -> tuple[Points, Points]:

@@ -1,5 +1,6 @@
 """Two whole samples, and their projections on each direction, which the sorting losses share."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,14 +10,14 @@ from jaxtyping import Array, Bool, Float
 
 from gpulosses._core import collectives
 from gpulosses._core.arguments import compute_dtype
+from gpulosses._core.autodiff import straight_through
+from gpulosses._core.compat import materialize
 from gpulosses._core.numerics import ceil_div
 from gpulosses._core.sharding import gathered
 from gpulosses._isl.directions import in_blocks
 from gpulosses._isl.gaps import clip_to_finite
 from gpulosses._isl.reference import MAX_ELEMENTWISE_DIM
-from gpulosses._isl.sorting import ORDER
-
-Rows = Float[Array, "directions points"]
+from gpulosses._isl.sorting import KEPT, Rows
 
 _PROJECTIONS_PER_BLOCK = 2**25
 _SAMPLES_FOR_CENTRE = 9
@@ -28,7 +29,7 @@ class Slices:
     Attributes:
         fake: of shape `(M, dim)`, in the compute dtype.
         real: of shape `(N, dim)`.
-        directions: of shape `(count, dim)`, or `None` for scalar samples.
+        directions: of shape `(num_directions, dim)`, or `None` for scalar samples, which have one.
     """
 
     def __init__(
@@ -41,63 +42,89 @@ class Slices:
 
         self.fake, self.real = (collectives.concatenated(flat(x), axis_name) for x in (fake, real))
         self.directions = None if directions is None else flat(directions)
+        self.num_directions = 1 if directions is None else len(directions)
+        self._centre = None if directions is None else _centre(self.real)
 
     def some_gaps(self, count: int) -> Rows:
         """Between each of up to `count` evenly spaced fakes and each of as many real samples."""
-        fake, real = (x[:: ceil_div(len(x), count)] for x in (self.fake, self.real))
-        samples = clip_to_finite(jnp.concatenate([fake, real]))
-        if self.directions is None:
-            rows = samples.T
-        else:
-            rows = _project(samples - _centre(self.real)[None], self.directions)
-        return (rows[:, : len(fake), None] - rows[:, None, len(fake) :]).reshape(len(rows), -1)
+        few = (clip_to_finite(x[:: ceil_div(len(x), count)]) for x in (self.fake, self.real))
+        fake, real = self._project(*few, self.directions)
+        return (fake[:, :, None] - real[:, None]).reshape(len(fake), -1)
 
     def zero_shares(self) -> Float[Array, "2 dim"]:
-        return jnp.stack([jnp.mean(x == 0, 0, self.dtype) for x in (self.fake, self.real)])
+        """Of each entry in each sample. They are NaN if it ever is."""
+        samples = lax.stop_gradient((self.fake, self.real))
+        # XLA would write out the booleans of a comparison before it counted them.
+        return jnp.stack([jnp.mean(1 - jnp.sign(jnp.abs(x)), axis=0) for x in samples])
 
     def extent(self) -> Float[Array, ""]:
         """The largest difference between two values of one entry."""
-        samples = clip_to_finite(jnp.concatenate([self.fake, self.real]))
-        return jnp.max(jnp.ptp(samples, axis=0))
-
-    def map(
-        self, of_rows: Callable[[Rows, Array | None], Array], samples: Float[Array, "points dim"]
-    ) -> Array:
-        """One result a direction. `of_rows` takes these finite samples' projections on a block.
-
-        It takes that block of directions too.
-        """
-        axis_name, directions = self._axis_name, self.directions
-        if directions is None:
-            return collectives.from_parts(of_rows(samples.T, None), axis_name)[:1]
-        samples -= _centre(self.real)[None]
-        padding = (0, -len(directions) % collectives.count(axis_name)), (0, 0)
-        own = collectives.own_part(jnp.pad(directions, padding, "edge"), axis_name)
-        block_size = _PROJECTIONS_PER_BLOCK // len(samples)
-        results = _map_blocks(lambda x: of_rows(_project(samples, x), x), own, block_size)
-        return collectives.from_parts(results, axis_name)[: len(directions)]
+        lowest, highest = map(clip_to_finite, self._extremes)
+        return jnp.max(jnp.max(highest, axis=0) - jnp.min(lowest, axis=0))
 
     def cannot_be_ordered(self) -> Bool[Array, ""]:
         """Whether there is a NaN, or the same infinity in both samples."""
-        fake, real = lax.stop_gradient((self.fake, self.real))
-        highest = jnp.minimum(jnp.max(fake, axis=0), jnp.max(real, axis=0))
-        lowest = jnp.maximum(jnp.min(fake, axis=0), jnp.min(real, axis=0))
-        has_nan = jnp.isnan(fake).any() | jnp.isnan(real).any()
-        return has_nan | jnp.any((highest == jnp.inf) | (lowest == -jnp.inf))
+        lowest, highest = self._extremes
+        share_infinity = (highest == jnp.inf).all(axis=0) | (lowest == -jnp.inf).all(axis=0)
+        return jnp.any(share_infinity | jnp.isnan(self.zero_shares()).any(axis=0))
+
+    def has_infinity(self) -> Bool[Array, " dim"]:
+        return jnp.isinf(jnp.concatenate(self._extremes)).any(axis=0)
+
+    def map(
+        self,
+        of_rows: Callable[..., Array],
+        *per_direction: Array,
+        finite: Callable[[Array], Array] = clip_to_finite,
+    ) -> Array:
+        """`of_rows(fake, real, *per_direction)` on the projections, in blocks of directions.
+
+        Its result has one row a direction. `finite` replaces the infinities among the samples.
+        """
+        axis_name, fake, real = self._axis_name, finite(self.fake), finite(self.real)
+        if self.directions is None:
+            result = of_rows(*self._project(fake, real, None), *per_direction)
+            return collectives.from_parts(result, axis_name)[:1]
+
+        def own_part(x: Array) -> Array:
+            padding = [(0, -len(x) % collectives.count(axis_name))] + [(0, 0)] * (x.ndim - 1)
+            return collectives.own_part(jnp.pad(x, padding, "edge"), axis_name)
+
+        def along(block: list[Array]) -> Array:
+            return of_rows(*self._project(fake, real, block[0]), *block[1:])
+
+        own = [own_part(x) for x in (self.directions, *per_direction)]
+        results = _map_blocks(along, own, _PROJECTIONS_PER_BLOCK // (len(fake) + len(real)))
+        return collectives.from_parts(results, axis_name)[: self.num_directions]
+
+    @functools.cached_property
+    def _extremes(self) -> tuple[Float[Array, "2 dim"], Float[Array, "2 dim"]]:
+        """Each entry's lowest and highest value in each sample."""
+        samples = lax.stop_gradient((self.fake, self.real))
+        lowest, highest = (jnp.stack([f(x, axis=0) for x in samples]) for f in (jnp.min, jnp.max))
+        return lowest, highest
+
+    def _project(self, fake: Array, real: Array, directions: Array | None) -> tuple[Rows, Rows]:
+        if directions is None or self._centre is None:
+            return fake.T, real.T
+        precision = "highest" if fake.shape[1] <= MAX_ELEMENTWISE_DIM else None
+        product = functools.partial(jnp.einsum, "ld,nd->ln", precision=precision)
+        samples = [x - self._centre[None] for x in (fake, real)]
+        # One product rounds equal samples equally. Only the derivatives come from two, so that a
+        # sample which is not differentiated costs the backward pass nothing.
+        both = product(*lax.stop_gradient((directions, jnp.concatenate(samples))))
+        pairs = zip(samples, jnp.split(both, [len(fake)], axis=1), strict=True)
+        fake, real = (straight_through(product(directions, x), rows) for x, rows in pairs)
+        return clip_to_finite(fake), clip_to_finite(real)
 
 
-def _project(samples: Float[Array, "points dim"], directions: Array) -> Rows:
-    precision = "highest" if samples.shape[1] <= MAX_ELEMENTWISE_DIM else None
-    return clip_to_finite(jnp.einsum("ld,nd->ln", directions, samples, precision=precision))
-
-
-def _map_blocks(along: Callable[[Array], Array], directions: Array, max_size: int) -> Array:
+def _map_blocks(along: Callable[[list[Array]], Array], arrays: list[Array], max_size: int) -> Array:
     """With several blocks, the backward pass redoes all but the sorts, to save memory."""
-    blocks = in_blocks(directions, max_size, mode="edge")
-    if len(blocks) == 1:
-        return along(directions)
-    along = jax.checkpoint(along, policy=jax.checkpoint_policies.save_only_these_names(ORDER))
-    return lax.collapse(lax.map(along, blocks), 0, 2)[: len(directions)]
+    blocks = [in_blocks(x, max_size, mode="edge") for x in arrays]
+    if len(blocks[0]) == 1:
+        return along(arrays)
+    along = jax.checkpoint(along, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
+    return lax.collapse(lax.map(along, blocks), 0, 2)[: len(arrays[0])]
 
 
 def _centre(real: Float[Array, "N dim"]) -> Float[Array, " dim"]:
@@ -105,6 +132,10 @@ def _centre(real: Float[Array, "N dim"]) -> Float[Array, " dim"]:
 
     It is a median, which unlike the mean stays among the samples if one is an outlier.
     """
-    few = lax.stop_gradient(real[:: ceil_div(len(real), _SAMPLES_FOR_CENTRE)])
-    middle = jnp.sort(few, axis=0)[len(few) // 2]
-    return jnp.where(jnp.isfinite(middle), clip_to_finite(middle), 0)
+    few = list(lax.stop_gradient(real[:: ceil_div(len(real), _SAMPLES_FOR_CENTRE)]))
+    # A selection sort as far as the middle, which is one kernel with the slice.
+    for i in range(len(few) // 2 + 1):
+        for j in range(i + 1, len(few)):
+            few[i], few[j] = lax.min(few[i], few[j]), lax.max(few[i], few[j])
+    middle = few[len(few) // 2]
+    return materialize(jnp.where(jnp.isfinite(middle), clip_to_finite(middle), 0))

@@ -8,30 +8,61 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from gpulosses._core.compat import vary_with, with_transpose
+from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
+from gpulosses._core.partitioning import Split
+
+Rows = Float[Array, "directions points"]
+Order = Int[Array, "directions points"]
 
 # On a GPU, XLA gives a long row one block of threads, so a few such rows leave the card idle.
 _LONG_ROW = 2**15
+_MAX_KERNEL_ROW = 2**13
 _PERMUTATION: Any = {
     "mode": "promise_in_bounds",
     "unique_indices": True,
     "wrap_negative_indices": False,
 }
-ORDER = "gpulosses_sort_order"  # For `jax.checkpoint` policies.
+KEPT = "gpulosses_from_a_sort"  # Names what a `jax.checkpoint` should not work out again.
 
 
-def sort_rows(rows: Float[Array, "rows n"]) -> tuple[Float[Array, "rows n"], Int[Array, "rows n"]]:
-    """Each row in ascending order, and where its entries came from."""
+def sort_rows(rows: Rows, implementation: Implementation) -> tuple[Rows, Order]:
+    """Each row in ascending order, and where its entries came from. Ties keep their order."""
     # Integers in the same order are cheaper to compare.
     bits = lax.bitcast_convert_type(lax.stop_gradient(rows), f"int{8 * rows.dtype.itemsize}")
     keys = jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
-    if len(rows) > 1 and rows.shape[1] >= _LONG_ROW:
-        order = lax.platform_dependent(keys, cuda=_argsort_as_one_row, default=_argsort)
-    else:
-        order = _argsort(keys)
-    order = checkpoint_name(order, ORDER)
+    length, axes = rows.shape[1], [("directions", None)]
+    too_long = f"the sort kernel takes up to {_MAX_KERNEL_ROW:,} samples, and there are {length:,}"
+    needs = [
+        float32_only(rows),
+        Need(length <= _MAX_KERNEL_ROW, too_long),
+        has_32_bit_offsets(rows),
+    ]
+    kernel = Kernel("sort", _kernel, [], needs, smem_bytes=16 * min(length, _MAX_KERNEL_ROW // 2))
+    [order] = Op(_reference, [kernel], Split(axes, axes), implementation)(keys)
+    order = checkpoint_name(order, KEPT)
+    return take_along_rows(rows, order), order
+
+
+def take_along_rows(rows: Rows, order: Order) -> Rows:
     # Gather from the flattened rows, or XLA would write out a pair of indices for each entry.
     flat_order = order + rows.shape[1] * lax.broadcasted_iota(order.dtype, order.shape, 0)
-    return _permute(rows.ravel(), vary_with(flat_order, rows).ravel()).reshape(rows.shape), order
+    return _permute(rows.ravel(), vary_with(flat_order, rows).ravel()).reshape(rows.shape)
+
+
+def has_32_bit_offsets(rows: Rows) -> Need:
+    return Need(rows.size <= 2**30, "the kernels take up to 2^30 projections at a time")
+
+
+def _reference(keys: Int[Array, "rows n"]) -> list[Order]:
+    if len(keys) > 1 and keys.shape[1] >= _LONG_ROW:
+        return [lax.platform_dependent(keys, cuda=_argsort_as_one_row, default=_argsort)]
+    return [_argsort(keys)]
+
+
+def _kernel(keys: Int[Array, "rows n"]) -> list[Order]:
+    from gpulosses._mosaic import bitonic
+
+    return [bitonic.argsort_rows(keys)]
 
 
 def _permute(x: Array, order: Array) -> Array:

@@ -64,8 +64,8 @@ def automatic(
 
 def shared(
     gaps: Float[Array, "directions gaps"], zeros: Float[Array, " directions"], extent: Array
-) -> tuple[Float[Array, ""], Float[Array, " directions"]]:
-    """The mean of the directions' temperatures, and by how much each direction should multiply it.
+) -> Float[Array, " directions"]:
+    """The mean of the directions' own temperatures, widened for those with almost no spread.
 
     A gradient grows with the density of the smoothed samples. Where the gaps are even smaller than
     the temperature, a wider one keeps that density near the other directions'. If all the gaps are
@@ -77,7 +77,7 @@ def shared(
     if_tied = _TEMPERATURE_PER_GAP * jnp.where(extent > 0, extent, 1)
     own = jnp.where(has_gaps, automatic(sums, zeros), jnp.where(has_a_say, if_tied, 0))
     mean = _at_least_tiny(jnp.mean(own, where=has_a_say))
-    return mean, 5 - 4 * _ramp(own / mean, 0, _TEMPERATURE_PER_GAP)
+    return mean * (5 - 4 * _ramp(own / mean, 0, _TEMPERATURE_PER_GAP))
 
 
 def given(temperature: Array, dtype: Any) -> Float[Array, ""]:

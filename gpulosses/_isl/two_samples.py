@@ -1,5 +1,6 @@
 """The public losses between two samples that need no tuning."""
 
+import functools
 import math
 
 import jax
@@ -9,11 +10,13 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
 from gpulosses._core.arguments import as_count
 from gpulosses._core.collectives import AxisName
+from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import Range, compiled
+from gpulosses._core.numerics import nan_where
 from gpulosses._isl import arguments, temperatures, wasserstein
 from gpulosses._isl.directions import nan_unless_shared
 from gpulosses._isl.divergences import distances_by
-from gpulosses._isl.pooled import histograms_along
+from gpulosses._isl.pooled import histograms_of
 from gpulosses._isl.slices import Slices
 
 _SAMPLES_FOR_TEMPERATURE = 32
@@ -28,6 +31,7 @@ def rank_divergence(
     num_directions: int | None = None,
     directions: Real[ArrayLike, "directions ..."] | None = None,
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Float[Array, ""]:
     """Trains a generator with no discriminator: ISL, with the settings that train best.
 
@@ -55,6 +59,7 @@ def rank_divergence(
         axis_name: inside `jax.shard_map`, the mesh axis over which the samples are sharded. The
             result is that of all the samples, which every device receives. Give every device the
             same key.
+        implementation: `"mosaic"` (GPU kernels), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         The loss, a scalar.
@@ -90,11 +95,11 @@ def rank_divergence(
     dual = Slices(real, fake, directions, axis_name)
     zeros = temperatures.zeros_along(dual.zero_shares(), dual.directions)
     gaps, extent = lax.stop_gradient((dual.some_gaps(_SAMPLES_FOR_TEMPERATURE), dual.extent()))
-    temperature, widening = temperatures.shared(gaps, zeros, extent)
-    if dual.directions is not None:
-        dual.directions /= widening[:, None]  # That is the same as a wider temperature.
+    scales = temperatures.shared(gaps, zeros, extent)
     noise = jax.random.laplace(dither_key, (len(dual.real),), jnp.float32).astype(dual.dtype)
-    _, loss = distances_by("hellinger")(histograms_along(dual, num_ranks, temperature, noise))
+    of_rows = functools.partial(histograms_of, num_ranks, noise, implementation)
+    histograms = nan_where(dual.map(of_rows, scales), dual.cannot_be_ordered())
+    _, loss = distances_by("hellinger")(histograms)
     return nan_unless_shared(loss, directions, axis_name)
 
 
@@ -108,6 +113,7 @@ def sliced_wasserstein_distance(
     directions: Real[ArrayLike, "directions ..."] | None = None,
     p: Real[ArrayLike, ""] = 2,
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Float[Array, ""]:
     """The sliced Wasserstein distance between two samples, which may differ in size.
 
@@ -127,6 +133,7 @@ def sliced_wasserstein_distance(
         axis_name: inside `jax.shard_map`, the mesh axis over which the samples are sharded. The
             result is that of all the samples, which every device receives. Give every device the
             same key.
+        implementation: `"mosaic"` (GPU kernels), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         The distance, a scalar in the units of the data.
@@ -144,5 +151,5 @@ def sliced_wasserstein_distance(
     fake, real = arguments.pooled_samples(fake, real)
     directions = arguments.unless_scalar(fake, real, key, num_directions, directions)
     p = arguments.as_positive_scalar("p", p)
-    distance = wasserstein.sliced_distance(fake, real, directions, p, axis_name)
+    distance = wasserstein.sliced_distance(fake, real, directions, p, axis_name, implementation)
     return nan_unless_shared(distance, directions, axis_name)

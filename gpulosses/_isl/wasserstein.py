@@ -9,35 +9,41 @@ from jaxtyping import Array, Float
 
 from gpulosses._core.autodiff import straight_through
 from gpulosses._core.collectives import AxisName, any_across
+from gpulosses._core.dispatch import Implementation
 from gpulosses._core.numerics import nan_where
 from gpulosses._embeddings.norms import norm
 from gpulosses._isl.gaps import infinity_threshold
-from gpulosses._isl.slices import Rows, Slices
-from gpulosses._isl.sorting import sort_rows
+from gpulosses._isl.slices import Slices
+from gpulosses._isl.sorting import Rows, sort_rows
 
 
 def sliced_distance(
-    fake: Array, real: Array, directions: Array | None, p: Array, axis_name: AxisName
+    fake: Array,
+    real: Array,
+    directions: Array | None,
+    p: Array,
+    axis_name: AxisName,
+    implementation: Implementation,
 ) -> Float[Array, ""]:
     """`directions=None` stands for scalar samples."""
     slices = Slices(fake, real, directions, axis_name)
-    p, num_fake = p.astype(slices.dtype), len(slices.fake)
-    samples = jnp.concatenate([slices.fake, slices.real])
-    is_infinite = jnp.isinf(samples)
-    # The gradient has a limit at an infinite sample, which a huge one reaches.
-    huge = jnp.sign(samples) * infinity_threshold(slices.dtype)
-    samples = straight_through(samples, jnp.where(is_infinite, huge, samples))
+    p = p.astype(slices.dtype)
 
-    def of_rows(rows: Rows, _: Array | None) -> Array:
-        fake, real = (sort_rows(x)[0] for x in jnp.split(rows, [num_fake], axis=1))
-        return _power_mean(*_quantile_gaps(fake, real), p)
+    def of_rows(*samples: Rows) -> Array:
+        return _power_mean(*_quantile_gaps(*(sort_rows(x, implementation)[0] for x in samples)), p)
 
-    distances = slices.map(of_rows, samples)
+    distances = slices.map(of_rows, finite=_huge_for_infinite)
     distance = _power_mean(distances, np.full(1, 1 / len(distances)), p)
     is_seen = True if slices.directions is None else jnp.any(slices.directions != 0, axis=0)
-    is_far = any_across(is_infinite.any(axis=0) & is_seen, axis_name)
+    is_far = any_across(slices.has_infinity() & is_seen, axis_name)
     distance = straight_through(distance, jnp.where(is_far, jnp.inf, distance))
     return nan_where(distance, any_across(slices.cannot_be_ordered(), axis_name))
+
+
+def _huge_for_infinite(samples: Array) -> Array:
+    """The gradient has a limit at an infinite sample, which a huge one reaches."""
+    huge = jnp.sign(samples) * infinity_threshold(samples.dtype)
+    return straight_through(samples, jnp.where(jnp.isinf(samples), huge, samples))
 
 
 def _quantile_gaps(fake: Rows, real: Rows) -> tuple[Rows, np.ndarray]:

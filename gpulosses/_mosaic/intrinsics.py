@@ -121,6 +121,16 @@ def shuffle(x: Array, fragment: Fragment, distance: int) -> Array:
     return _unary(lambda value: mgpu.utils.shfl_bfly(value, distance), x, fragment.layout)
 
 
+def swap_vectors(x: Array, fragment: Fragment, distance: int) -> Array:
+    """In each thread, vector i gets the entries of vector `i ^ distance`, at no cost."""
+    order = np.arange(fragment.num_vectors) ^ distance
+
+    def emit(_: Any, array: Any) -> Any:
+        return _from_registers(list(array.registers[order]), fragment, x.dtype)
+
+    return _inline(emit, (fragment.layout,), fragment.shape, fragment.layout, x.dtype)(x)
+
+
 def _entries(array: Any) -> list[Any]:
     positions = range(array.layout.vec_size)
     return [vector.extract(x, [], [i]) for x in array.registers.flat for i in positions]

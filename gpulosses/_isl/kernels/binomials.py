@@ -1,0 +1,108 @@
+"""The two sums of `_isl.bernstein` as kernels, in which a thread keeps its points in registers."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float
+
+from gpulosses._isl.sorting import Rows
+from gpulosses._mosaic import WARPGROUP, intrinsics
+from gpulosses._mosaic.lanes import WARP
+from gpulosses._mosaic.launch import block_index, f32_array, fold, launch, split_evenly
+from gpulosses._mosaic.registers import Fragment, zeros
+
+_UNROLL = 4
+
+
+def mixture(trials: int, weights: Rows, p: Rows, q: Rows) -> Float[Array, "directions trials+1"]:
+    """A block takes a batch of points and a group of counts. Each lane keeps one count's sum."""
+    count, length = p.shape
+    batch, num_batches = _batches(length, max_per_thread=8)
+    num_groups, group_size = split_evenly(trials + 1, pl.cdiv(trials + 1, WARP))
+
+    def body(weights_ref: Any, *refs: Any) -> None:
+        *operands, out_ref = refs
+        task, group = block_index(num_groups)
+        places, is_inside = _places(task, batch, length)
+        if weights.shape == p.shape:
+            given = intrinsics.gather(weights_ref, places, batch)
+        else:
+            given = batch.full(weights_ref[lax.div(task, num_batches)])
+        factors = jnp.where(is_inside, given, 0)
+        pmf_at, first = _pmf(trials, operands, places, batch), group * group_size
+        lane = Fragment().iota() & (WARP - 1)
+
+        def add_count(index: Array, sums: Array) -> Array:
+            total = intrinsics.reduce_in_thread(factors * pmf_at(first + index), batch, False)
+            for bit in range(WARP.bit_length() - 1):
+                total += intrinsics.shuffle(total, Fragment(), 2**bit)
+            return jnp.where(lane == index, total, sums)
+
+        size = jnp.minimum(group_size, trials + 1 - first)
+        out_ref[lax.axis_index("block")] = fold(size, add_count, zeros(), _UNROLL)
+
+    num_blocks = count * num_batches * num_groups
+    kernel = launch(body, "binomial_mixture", f32_array(num_blocks, WARPGROUP), num_blocks)
+    by_warp = kernel(weights.ravel(), p.ravel(), q.ravel(), _log2_binomials(trials))
+    sums = jnp.sum(by_warp.reshape(count, num_batches, num_groups, -1, WARP), axis=(1, 3))
+    return sums[..., :group_size].reshape(count, -1)[:, : trials + 1]
+
+
+def polynomial(coefficients: Float[Array, "directions degree+1"], x: Rows, rest: Rows) -> Rows:
+    (count, length), degree = x.shape, coefficients.shape[1] - 1
+    batch, num_batches = _batches(length, max_per_thread=4)
+
+    def body(coefficients_ref: Any, *refs: Any) -> None:
+        *operands, out_ref = refs
+        direction, _ = block_index(num_batches)
+        places, is_inside = _places(lax.axis_index("block"), batch, length)
+        pmf_at = _pmf(degree, operands, places, batch)
+
+        def add_term(index: Array, total: Array) -> Array:
+            return total + coefficients_ref[direction, index] * pmf_at(index)
+
+        total = fold(degree + 1, add_term, zeros(batch.shape, batch.layout), 2 * _UNROLL)
+        intrinsics.scatter(out_ref, places, is_inside, total, batch)
+
+    kernel = launch(body, "bernstein_polynomial", f32_array(x.size), count * num_batches)
+    return kernel(coefficients, x.ravel(), rest.ravel(), _log2_binomials(degree)).reshape(x.shape)
+
+
+def _batches(length: int, max_per_thread: int) -> tuple[Fragment, int]:
+    num_vectors = pl.cdiv(length, WARPGROUP)
+    num_batches, per_thread = split_evenly(num_vectors, pl.cdiv(num_vectors, max_per_thread))
+    return Fragment(per_thread), num_batches
+
+
+def _places(task: Array, batch: Fragment, length: int) -> tuple[Array, Array]:
+    """Of a batch's points in the flattened rows, and which of them exist."""
+    num_batches = pl.cdiv(length, batch.shape[0])
+    index = lax.rem(task, num_batches) * batch.shape[0] + batch.iota()
+    return lax.div(task, num_batches) * length + jnp.minimum(index, length - 1), index < length
+
+
+def _pmf(trials: int, operands: Any, places: Array, batch: Fragment) -> Callable[[Array], Array]:
+    """From a count to its probability at each point."""
+    *probabilities, log2_binomials = operands
+    # Keep log 0 finite, so that 0 to the power 0 comes out as 1.
+    floor, logs = batch.full(np.finfo(np.float32).min), []
+    for ref in probabilities:
+        log = lax.log(intrinsics.gather(ref, places, batch)) * math.log2(math.e)
+        logs.append(intrinsics.maximum(log, floor, batch.layout))
+
+    def at(count: Array) -> Array:
+        successes = count.astype(jnp.float32)
+        exponent = log2_binomials[count] + successes * logs[0] + (trials - successes) * logs[1]
+        return intrinsics.exp2(exponent, batch.layout)
+
+    return at
+
+
+def _log2_binomials(trials: int) -> Array:
+    logs = [math.log2(math.comb(trials, count)) for count in range(trials + 1)]
+    return jnp.asarray(logs, jnp.float32)
