@@ -125,6 +125,7 @@ CASES = [
     Case("cosine", _cosine, _vectors, (30011, 768), (3, 1030), argnums=(0, 1)),
     Case("dice", _dice, _short_distributions, (4, 511, 509, 19), (2, 9, 11, 19), 4e-3),
     Case("narrow ISL", _isl, _samples, (32771, 10, 500, 2), (76, 3, 5, 2), 1e-3, (0, 2)),
+    Case("stored ISL", _isl, _samples, (509, 10, 130, 787), (9, 3, 5, 256), 5e-3, (0, 2)),
     Case("wide ISL", _isl, _samples, (4099, 10, 500, 67), (20, 3, 5, 12), 1e-3, (0, 2)),
     Case("pooled ISL", _pooled, _pools, (5003, 1001, 67, 3), (131, 70, 2, 2), 1e-3, (0, 1)),
     Case("sort", _wasserstein, _pools, (1001, 300, 67, 3), (131, 70, 2, 2), 1e-3, (0, 1)),

@@ -78,7 +78,7 @@ def _mixtures(trials: int, implementation: Implementation, *arrays: Rows) -> Per
 
         return binomials.mixture(trials, *arrays)
 
-    return _by_rows(functools.partial(mixture, trials), kernel, implementation, *arrays)
+    return _by_rows(functools.partial(mixture, trials), kernel, trials, implementation, *arrays)
 
 
 def _polynomials(implementation: Implementation, *arrays: Array) -> Rows:
@@ -87,14 +87,14 @@ def _polynomials(implementation: Implementation, *arrays: Array) -> Rows:
 
         return binomials.polynomial(*arrays)
 
-    return _by_rows(polynomial, kernel, implementation, *arrays)
+    return _by_rows(polynomial, kernel, arrays[0].shape[1] - 1, implementation, *arrays)
 
 
 def _by_rows(
-    of_row: Formula, run: Formula, implementation: Implementation, *arrays: Array
+    of_row: Formula, run: Formula, trials: int, implementation: Implementation, *arrays: Array
 ) -> Array:
     needs, axes = [float32_only(arrays[1]), has_32_bit_offsets(arrays[1])], ("directions", None)
-    kernel = Kernel("binomial", lambda *x: [run(*x)], [], needs, smem_bytes=0)
+    kernel = Kernel("binomial", lambda *x: [run(*x)], [], needs, smem_bytes=8 * trials)
     op = Op(lambda *x: [jax.vmap(of_row)(*x)], [kernel], Split([axes] * 3, [axes]), implementation)
     return op(*arrays)[0]
 

@@ -23,6 +23,8 @@ HistogramKind = Literal["exact", "rbf"]
 HISTOGRAMS = ("exact", "rbf")
 
 _RBF_WIDTH = 0.1
+# Storing the gaps and their projections pays for long vectors, and takes up to 256 MiB for each.
+_MIN_STORED_DIM, _MAX_STORED = 256, 2**26
 
 _PER_FAKE, _PER_DIRECTION = ("samples", None, None), ("directions", None)
 # Of the fakes, the real samples, the directions, their temperatures and a cotangent.
@@ -44,16 +46,18 @@ class _Backends:
         def through(passes: Callable[..., Any]) -> Callable[..., list[Array]]:
             return lambda *x: [pick(passes(*x[:3], self.rbf_width, self.precision))(*x[3:])]
 
-        _, num_fakes, dim = static_shape(arrays[0])
+        (num_samples, num_fakes, dim), count = static_shape(arrays[0]), static_shape(arrays[2])[0]
         few_fakes = Need(num_fakes <= 64, f"the ISL kernels take K up to 64, and K is {num_fakes}")
         needs = [float32_only(arrays[0]), few_fakes]
         fits_registers = Need(dim <= 8 and num_fakes * dim <= 64, "the samples are too long")
+        fits_memory = num_samples * num_fakes * max(dim, count) <= _MAX_STORED
+        is_worth_storing = Need(dim >= _MIN_STORED_DIM and fits_memory, "the gaps are too many")
         kernel = functools.partial(Kernel, settings=(self.rbf_width, self.precision))
+        narrow, stored, wide = map(through, (_narrow_passes, _stored_passes, _wide_passes))
         kernels = [
-            kernel(
-                "narrow ISL", through(_narrow_passes), [], [*needs, fits_registers], _narrow_wins
-            ),
-            kernel("wide ISL", through(_wide_passes), [TMA, WGMMA], needs, self._wide_wins),
+            kernel("narrow ISL", narrow, [], [*needs, fits_registers], _narrow_wins),
+            kernel("stored ISL", stored, [], [*needs, is_worth_storing], _stored_wins),
+            kernel("wide ISL", wide, [TMA, WGMMA], needs, self._wide_wins),
         ]
         split = Split(_ARGUMENTS[: len(arrays)], [result])
         return Op(through(reference.Passes), kernels, split, self.implementation)(*arrays)[0]
@@ -93,10 +97,21 @@ def _narrow_wins(_: Any, __: Any, directions: tuple[int, ...], *___: Any) -> Nee
     return Need(directions[0] >= 4, "XLA is faster along fewer than 4 directions")
 
 
+def _stored_wins(_: Any, __: Any, directions: tuple[int, ...], *___: Any) -> Need:
+    """It pays for 128 directions."""
+    return Need(directions[0] >= 48, "XLA is faster along fewer than 48 directions")
+
+
 def _narrow_passes(*args: Any) -> Any:
     from gpulosses._isl.kernels.narrow import Narrow
 
     return Narrow(*args)
+
+
+def _stored_passes(*args: Any) -> Any:
+    from gpulosses._isl.kernels.stored import Stored
+
+    return Stored(*args)
 
 
 def _wide_passes(*args: Any) -> Any:

@@ -23,6 +23,7 @@ Scales = Float[Array, " directions"]
 
 SOURCES_PER_CHUNK = 4096
 _MAX_CHUNKS = 16
+_SMEM_BYTES = 3 * 4 * SOURCES_PER_CHUNK
 _ROWS = ("directions", None)
 
 
@@ -80,7 +81,7 @@ _below_and_above.defjvp(_jvp, symbolic_zeros=True)
 def _sums(implementation: Implementation, *arrays: Array) -> Sequence[Rows]:
     """The `masses` of the sources at the targets. If weights follow the scales, the first alone."""
     needs = [float32_only(arrays[0]), *map(has_32_bit_offsets, arrays[:2])]
-    kernel = Kernel("Laplace sums", _kernel, [], needs, _kernel_wins)
+    kernel = Kernel("Laplace sums", _kernel, [], needs, _kernel_wins, smem_bytes=_SMEM_BYTES)
     axes = [_ROWS, _ROWS, ("directions",), _ROWS][: len(arrays)]
     split = Split(axes, [_ROWS] * (3 if len(arrays) == 3 else 1))
     return Op(_reference, [kernel], split, implementation)(*arrays)

@@ -11,16 +11,15 @@ from jaxtyping import Array, Bool, Float
 from gpulosses._core import collectives
 from gpulosses._core.arguments import compute_dtype
 from gpulosses._core.autodiff import straight_through
-from gpulosses._core.compat import materialize
 from gpulosses._core.numerics import ceil_div
 from gpulosses._core.sharding import gathered
 from gpulosses._isl.directions import in_blocks
 from gpulosses._isl.gaps import clip_to_finite
 from gpulosses._isl.reference import MAX_ELEMENTWISE_DIM
 from gpulosses._isl.sorting import KEPT, Rows
+from gpulosses._isl.summaries import Summary, centre_of, summarize
 
 _PROJECTIONS_PER_BLOCK = 2**25
-_SAMPLES_FOR_CENTRE = 9
 
 
 class Slices:
@@ -43,7 +42,7 @@ class Slices:
         self.fake, self.real = (collectives.concatenated(flat(x), axis_name) for x in (fake, real))
         self.directions = None if directions is None else flat(directions)
         self.num_directions = 1 if directions is None else len(directions)
-        self._centre = None if directions is None else _centre(self.real)
+        self._centre = None if directions is None else centre_of(self.real)
 
     def some_gaps(self, count: int) -> Rows:
         """Between each of up to `count` evenly spaced fakes and each of as many real samples."""
@@ -52,24 +51,27 @@ class Slices:
         return (fake[:, :, None] - real[:, None]).reshape(len(fake), -1)
 
     def zero_shares(self) -> Float[Array, "2 dim"]:
-        """Of each entry in each sample. They are NaN if it ever is."""
-        samples = lax.stop_gradient((self.fake, self.real))
-        # XLA would write out the booleans of a comparison before it counted them.
-        return jnp.stack([jnp.mean(1 - jnp.sign(jnp.abs(x)), axis=0) for x in samples])
+        return jnp.stack([x.zero_share for x in self._summaries])
 
     def extent(self) -> Float[Array, ""]:
         """The largest difference between two values of one entry."""
-        lowest, highest = map(clip_to_finite, self._extremes)
-        return jnp.max(jnp.max(highest, axis=0) - jnp.min(lowest, axis=0))
+        fake, real = self._summaries
+        lowest, highest = (
+            jnp.minimum(fake.lowest, real.lowest),
+            jnp.maximum(fake.highest, real.highest),
+        )
+        return jnp.max(clip_to_finite(highest) - clip_to_finite(lowest))
 
     def cannot_be_ordered(self) -> Bool[Array, ""]:
         """Whether there is a NaN, or the same infinity in both samples."""
-        lowest, highest = self._extremes
-        share_infinity = (highest == jnp.inf).all(axis=0) | (lowest == -jnp.inf).all(axis=0)
-        return jnp.any(share_infinity | jnp.isnan(self.zero_shares()).any(axis=0))
+        fake, real = self._summaries
+        share_infinity = jnp.minimum(fake.highest, real.highest) == jnp.inf
+        share_infinity |= jnp.maximum(fake.lowest, real.lowest) == -jnp.inf
+        return jnp.any(share_infinity | jnp.isnan(fake.zero_share + real.zero_share))
 
     def has_infinity(self) -> Bool[Array, " dim"]:
-        return jnp.isinf(jnp.concatenate(self._extremes)).any(axis=0)
+        fake, real = (jnp.isinf(x.lowest) | jnp.isinf(x.highest) for x in self._summaries)
+        return fake | real
 
     def map(
         self,
@@ -98,11 +100,8 @@ class Slices:
         return collectives.from_parts(results, axis_name)[: self.num_directions]
 
     @functools.cached_property
-    def _extremes(self) -> tuple[Float[Array, "2 dim"], Float[Array, "2 dim"]]:
-        """Each entry's lowest and highest value in each sample."""
-        samples = lax.stop_gradient((self.fake, self.real))
-        lowest, highest = (jnp.stack([f(x, axis=0) for x in samples]) for f in (jnp.min, jnp.max))
-        return lowest, highest
+    def _summaries(self) -> list[Summary]:
+        return [summarize(x) for x in (self.fake, self.real)]
 
     def _project(self, fake: Array, real: Array, directions: Array | None) -> tuple[Rows, Rows]:
         if directions is None or self._centre is None:
@@ -125,17 +124,3 @@ def _map_blocks(along: Callable[[list[Array]], Array], arrays: list[Array], max_
         return along(arrays)
     along = jax.checkpoint(along, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
     return lax.collapse(lax.map(along, blocks), 0, 2)[: len(arrays[0])]
-
-
-def _centre(real: Float[Array, "N dim"]) -> Float[Array, " dim"]:
-    """What to subtract, as a common offset would not survive low-precision products.
-
-    It is a median, which unlike the mean stays among the samples if one is an outlier.
-    """
-    few = list(lax.stop_gradient(real[:: ceil_div(len(real), _SAMPLES_FOR_CENTRE)]))
-    # A selection sort as far as the middle, which is one kernel with the slice.
-    for i in range(len(few) // 2 + 1):
-        for j in range(i + 1, len(few)):
-            few[i], few[j] = lax.min(few[i], few[j]), lax.max(few[i], few[j])
-    middle = few[len(few) // 2]
-    return materialize(jnp.where(jnp.isfinite(middle), clip_to_finite(middle), 0))

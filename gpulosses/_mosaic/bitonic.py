@@ -46,14 +46,25 @@ class Row:
 
     def ranks(self) -> Array:
         """Where each entry of the fragment stands in the sorted row."""
-        index = self.fragment.iota()
-        return ((index & (WARPGROUP - 1)) << self.bits) | (index >> _THREAD_BITS)
+        return self._rank_of(self.fragment.iota())
 
     def take(self, buffer: Any, ranks: Array) -> Array:
         """The entries at those ranks, which wrap around."""
         vector, thread = ranks & (2**self.bits - 1), (ranks >> self.bits) & (WARPGROUP - 1)
-        places = (vector << _THREAD_BITS) | thread
-        return intrinsics.gather(buffer, places, Fragment(ranks.size // WARPGROUP))
+        return _load(buffer, (vector << _THREAD_BITS) | thread)
+
+    def count_below(self, buffer: Any, points: Array) -> Array:
+        """How many of the sorted entries are less than each point, by bisection."""
+        places = Fragment(points.size // WARPGROUP).full(jnp.int32(0))
+        # First it finds the thread, by each one's last entry, and then the entry in that thread.
+        for unit, bits, offset in (
+            (1, _THREAD_BITS, self.length - WARPGROUP),
+            (WARPGROUP, self.bits, 0),
+        ):
+            for step in (unit << bit for bit in reversed(range(bits))):
+                is_past = _load(buffer, places + (offset + step - unit)) < points
+                places = jnp.where(is_past, places + step, places)
+        return self._rank_of(places) + (_load(buffer, places) < points).astype(jnp.int32)
 
     def sort(self, arrays: Sequence[Array], buffers: Sequence[Any]) -> list[Array]:
         """Orders all arrays by the first. A second one of integers breaks its ties."""
@@ -62,20 +73,32 @@ class Row:
             arrays = self._in_threads(arrays, level, is_mirrored=True)
 
         def merge(level: Array, arrays: list[Array]) -> list[Array]:
-            def across_threads(step: Array, arrays: list[Array]) -> list[Array]:
-                distance = 1 << (level - step)
-                # A merge starts by pairing each entry with its mirror image in the other run.
-                mirror = (self.length - WARPGROUP) | (2 * distance - 1)
-                index = self.fragment.iota()
-                partners = index ^ jnp.where(step == 0, mirror, distance)
-                share(arrays, buffers)
-                others = [intrinsics.gather(x, partners, self.fragment) for x in buffers]
-                return _exchange(arrays, others, (index & distance) != 0)
+            def halve(step: Array, arrays: list[Array]) -> list[Array]:
+                return self._across_threads(arrays, buffers, level - 1 - step, is_mirrored=False)
 
-            arrays = lax.fori_loop(0, level + 1, across_threads, arrays)
+            # A merge starts by pairing each entry with its mirror image in the other run.
+            arrays = self._across_threads(arrays, buffers, level, is_mirrored=True)
+            arrays = lax.fori_loop(0, level, halve, arrays)
             return self._in_threads(arrays, self.bits, is_mirrored=False)
 
         return lax.fori_loop(0, _THREAD_BITS, merge, arrays)
+
+    def _rank_of(self, places: Array) -> Array:
+        return ((places & (WARPGROUP - 1)) << self.bits) | (places >> _THREAD_BITS)
+
+    def _across_threads(
+        self, arrays: list[Array], buffers: Sequence[Any], bit: Array, is_mirrored: bool
+    ) -> list[Array]:
+        """Pairs the threads whose numbers differ in this bit."""
+        share(arrays, buffers)
+        index, distance = self.fragment.iota(), 1 << bit
+        thread, start = index & (WARPGROUP - 1), index & -WARPGROUP
+        flipped = (2 * distance - 1 if is_mirrored else distance) & (WARPGROUP - 1)
+        # In this form, a thread's loads share one address and differ by constants.
+        others = [_load(x, (thread ^ flipped) + start) for x in buffers]
+        if is_mirrored:
+            others = [intrinsics.swap_vectors(x, self.fragment, 2**self.bits - 1) for x in others]
+        return _exchange(arrays, others, (thread & distance) != 0)
 
     def _in_threads(self, arrays: list[Array], level: int, is_mirrored: bool) -> list[Array]:
         """Merges runs of `2 ** level` entries."""
@@ -94,13 +117,19 @@ def share(arrays: Sequence[Array], buffers: Sequence[Any]) -> None:
     plgpu.commit_smem()
 
 
+def _load(buffer: Any, places: Array) -> Array:
+    return intrinsics.gather(buffer, places, Fragment(places.size // WARPGROUP))
+
+
 def _exchange(own: list[Array], others: list[Array], is_upper: Array) -> list[Array]:
-    """The upper place of a pair keeps the larger entry. Neither side takes an equal one."""
-    if len(own) > 1 and own[1].dtype == jnp.int32:
-        is_less = (others[0] < own[0]) | ((others[0] == own[0]) & (others[1] < own[1]))
+    """The upper place of a pair keeps the larger entry."""
+    is_less = others[0] < own[0]
+    if len(own) == 1:
         takes = is_less ^ is_upper
+    elif own[1].dtype == jnp.int32:
+        takes = (is_less | ((others[0] == own[0]) & (others[1] < own[1]))) ^ is_upper
     else:
-        takes = (is_upper & (others[0] > own[0])) | (~is_upper & (others[0] < own[0]))
+        takes = (is_less ^ is_upper) & (others[0] != own[0])  # Or a tie would lose one entry.
     return [lax.select(takes, other, x) for x, other in zip(own, others, strict=True)]
 
 

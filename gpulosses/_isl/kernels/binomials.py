@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gpulosses._isl.sorting import Rows
@@ -25,7 +26,7 @@ def mixture(trials: int, weights: Rows, p: Rows, q: Rows) -> Float[Array, "direc
     batch, num_batches = _batches(length, max_per_thread=8)
     num_groups, group_size = split_evenly(trials + 1, pl.cdiv(trials + 1, WARP))
 
-    def body(weights_ref: Any, *refs: Any) -> None:
+    def body(weights_ref: Any, *refs: Any, table: Any) -> None:
         *operands, out_ref = refs
         task, group = block_index(num_groups)
         places, is_inside = _places(task, batch, length)
@@ -34,7 +35,7 @@ def mixture(trials: int, weights: Rows, p: Rows, q: Rows) -> Float[Array, "direc
         else:
             given = batch.full(weights_ref[lax.div(task, num_batches)])
         factors = jnp.where(is_inside, given, 0)
-        pmf_at, first = _pmf(trials, operands, places, batch), group * group_size
+        pmf_at, first = _pmf(trials, operands, table, places, batch), group * group_size
         lane = Fragment().iota() & (WARP - 1)
 
         def add_count(index: Array, sums: Array) -> Array:
@@ -47,7 +48,8 @@ def mixture(trials: int, weights: Rows, p: Rows, q: Rows) -> Float[Array, "direc
         out_ref[lax.axis_index("block")] = fold(size, add_count, zeros(), _UNROLL)
 
     num_blocks = count * num_batches * num_groups
-    kernel = launch(body, "binomial_mixture", f32_array(num_blocks, WARPGROUP), num_blocks)
+    result = f32_array(num_blocks, WARPGROUP)
+    kernel = launch(body, "binomial_mixture", result, num_blocks, table=_table(trials))
     by_warp = kernel(weights.ravel(), p.ravel(), q.ravel(), _log2_binomials(trials))
     sums = jnp.sum(by_warp.reshape(count, num_batches, num_groups, -1, WARP), axis=(1, 3))
     return sums[..., :group_size].reshape(count, -1)[:, : trials + 1]
@@ -57,20 +59,35 @@ def polynomial(coefficients: Float[Array, "directions degree+1"], x: Rows, rest:
     (count, length), degree = x.shape, coefficients.shape[1] - 1
     batch, num_batches = _batches(length, max_per_thread=4)
 
-    def body(coefficients_ref: Any, *refs: Any) -> None:
+    def body(coefficients_ref: Any, *refs: Any, tables: Any) -> None:
         *operands, out_ref = refs
         direction, _ = block_index(num_batches)
         places, is_inside = _places(lax.axis_index("block"), batch, length)
-        pmf_at = _pmf(degree, operands, places, batch)
+        _fill(tables[0], coefficients_ref, direction * (degree + 1), degree + 1)
+        pmf_at = _pmf(degree, operands, tables[1], places, batch)
 
         def add_term(index: Array, total: Array) -> Array:
-            return total + coefficients_ref[direction, index] * pmf_at(index)
+            return total + tables[0][index] * pmf_at(index)
 
         total = fold(degree + 1, add_term, zeros(batch.shape, batch.layout), 2 * _UNROLL)
         intrinsics.scatter(out_ref, places, is_inside, total, batch)
 
-    kernel = launch(body, "bernstein_polynomial", f32_array(x.size), count * num_batches)
-    return kernel(coefficients, x.ravel(), rest.ravel(), _log2_binomials(degree)).reshape(x.shape)
+    result, tables = f32_array(x.size), [_table(degree)] * 2
+    kernel = launch(body, "bernstein_polynomial", result, count * num_batches, tables=tables)
+    flat = kernel(*map(jnp.ravel, (coefficients, x, rest)), _log2_binomials(degree))
+    return flat.reshape(x.shape)
+
+
+def _table(trials: int) -> Any:
+    """With an entry for each count. A loop would wait too long for each from global memory."""
+    return plgpu.SMEM((WARPGROUP * pl.cdiv(trials + 1, WARPGROUP),), jnp.float32)
+
+
+def _fill(table: Any, source: Any, start: Array | int, length: int) -> None:
+    @pl.loop(0, table.shape[0], step=WARPGROUP)
+    def _(offset: Array) -> None:
+        places = start + jnp.minimum(offset + Fragment().iota(), length - 1)
+        table[pl.ds(offset, WARPGROUP)] = intrinsics.gather(source, places, Fragment())
 
 
 def _batches(length: int, max_per_thread: int) -> tuple[Fragment, int]:
@@ -86,7 +103,9 @@ def _places(task: Array, batch: Fragment, length: int) -> tuple[Array, Array]:
     return lax.div(task, num_batches) * length + jnp.minimum(index, length - 1), index < length
 
 
-def _pmf(trials: int, operands: Any, places: Array, batch: Fragment) -> Callable[[Array], Array]:
+def _pmf(
+    trials: int, operands: Any, table: Any, places: Array, batch: Fragment
+) -> Callable[[Array], Array]:
     """From a count to its probability at each point."""
     *probabilities, log2_binomials = operands
     # Keep log 0 finite, so that 0 to the power 0 comes out as 1.
@@ -95,9 +114,12 @@ def _pmf(trials: int, operands: Any, places: Array, batch: Fragment) -> Callable
         log = lax.log(intrinsics.gather(ref, places, batch)) * math.log2(math.e)
         logs.append(intrinsics.maximum(log, floor, batch.layout))
 
+    _fill(table, log2_binomials, 0, trials + 1)
+    plgpu.commit_smem()
+
     def at(count: Array) -> Array:
         successes = count.astype(jnp.float32)
-        exponent = log2_binomials[count] + successes * logs[0] + (trials - successes) * logs[1]
+        exponent = table[count] + successes * logs[0] + (trials - successes) * logs[1]
         return intrinsics.exp2(exponent, batch.layout)
 
     return at

@@ -12,16 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from gpulosses._isl.laplace import SOURCES_PER_CHUNK, masses
 from gpulosses._isl.sorting import Rows
 from gpulosses._mosaic import NUM_SMS, WARPGROUP, intrinsics
 from gpulosses._mosaic.bitonic import Row, share
-from gpulosses._mosaic.launch import block_index, f32_array, launch, split_evenly
-from gpulosses._mosaic.registers import Fragment
+from gpulosses._mosaic.launch import block_index, f32_array, fold, launch, split_evenly
+from gpulosses._mosaic.registers import Fragment, PerThread, load_per_thread, zeros
+
+Point = tuple[PerThread, PerThread]  # A position, and a decayed sum there.
 
 _TARGETS_PER_THREAD = 8  # A bisection waits for each load, so several run side by side.
+_UNROLL = 4
 
 
 def sums(
@@ -52,14 +56,14 @@ def sums(
                 index = step * batch.shape[0] + batch.iota()
                 places = direction * num_targets + jnp.minimum(index, num_targets - 1)
                 points = intrinsics.gather(targets_ref, places, batch)
-                results = masses(*_look_up(row, buffers, points, rate, batch), size, num_sources)
+                results = masses(*_look_up(row, buffers, points, rate), size, num_sources)
                 for ref, result in zip(outputs, results, strict=False):
                     if num_chunks > 1:
                         result += jnp.where(chunk > 0, intrinsics.gather(ref, places, batch), 0)
                     intrinsics.scatter(ref, places, index < num_targets, result, batch)
 
     results = [f32_array(targets.size)] * (1 if weights else 3)
-    buffers = [row.buffer(jnp.float32)] * 3
+    buffers = [row.buffer(jnp.float32)] * 3 + [plgpu.SMEM((2 * WARPGROUP,), jnp.float32)]
     kernel = launch(body, "laplace_sums", results, count * num_splits, buffers=buffers)
     flat = kernel(
         targets.ravel(), -math.log2(math.e) / scales, *map(jnp.ravel, (sources, *weights))
@@ -79,38 +83,65 @@ def _sort_and_scan(
     ]
     positions, *carried = row.sort(arrays, buffers[: len(arrays)])
     weights = carried[0] if carried else jnp.where(ranks < size, row.fragment.full(1.0), 0)
-    share([positions, weights, weights], buffers)
-
-    def double_reach(level: Array, sums: list[Array]) -> list[Array]:
-        updated = []
-        for sign, total, buffer in zip((-1, 1), sums, buffers[1:], strict=True):
-            others = ranks + sign * (1 << level)
-            arrived = _arriving(row, buffers[0], buffer, others, positions, rate)
-            updated.append(total + arrived)
-        share(updated, buffers[1:])
-        return updated
-
-    lax.fori_loop(0, row.length.bit_length() - 1, double_reach, [weights, weights])
+    share([positions, weights, weights], buffers[:3])
+    _scan(row, rate, *buffers)
 
 
-def _look_up(
-    row: Row, buffers: Any, points: Array, rate: Array, batch: Fragment
-) -> tuple[Array, Array, Array]:
+def _scan(row: Row, rate: Array, positions: Any, lefts: Any, rights: Any, ends: Any) -> None:
+    """Turns weights into decayed sums. A thread's own run is scanned, and then what enters it."""
+    length, thread = 2**row.bits, Fragment().iota()
+    sides = [(-1, lefts, lambda step: step), (1, rights, lambda step: length - 1 - step)]
+
+    def at(buffer: Any, index: Array | int) -> Any:
+        return buffer.at[pl.ds(index * WARPGROUP, WARPGROUP)]
+
+    def sweep(starts: list[Point], is_final: bool) -> list[Point]:
+        def advance(step: Array, points: list[Point]) -> list[Point]:
+            advanced = []
+            for (_, sums, index), point in zip(sides, points, strict=True):
+                place = load_per_thread(at(positions, index(step)))
+                total = load_per_thread(at(sums, index(step))) + _decayed(*point, place, rate)
+                if is_final:
+                    at(sums, index(step))[...] = total
+                advanced.append((place, total))
+            return advanced
+
+        return fold(length, advance, starts, min(length, _UNROLL))
+
+    def from_threads(points: list[Point], distance: Array | int) -> list[Point]:
+        """The points of the threads so far to the left and to the right, or sums of 0."""
+        share([total for _, total in points], [at(ends, 0), at(ends, 1)])
+        received = []
+        for side, (sign, _, index) in enumerate(sides):
+            other = thread + sign * distance
+            inside = other & (WARPGROUP - 1)
+            place = intrinsics.gather(positions, inside + index(length - 1) * WARPGROUP, Fragment())
+            total = intrinsics.gather(ends, inside + side * WARPGROUP, Fragment())
+            received.append((place, jnp.where(other == inside, total, 0)))
+        return received
+
+    def double_reach(level: Array, points: list[Point]) -> list[Point]:
+        pairs = zip(points, from_threads(points, 1 << level), strict=True)
+        return [(place, total + _decayed(*other, place, rate)) for (place, total), other in pairs]
+
+    points = sweep([(zeros(), zeros())] * 2, is_final=False)
+    points = lax.fori_loop(0, WARPGROUP.bit_length() - 1, double_reach, points)
+    sweep(from_threads(points, 1), is_final=True)
+    plgpu.commit_smem()
+
+
+def _look_up(row: Row, buffers: Any, points: Array, rate: Array) -> tuple[Array, Array, Array]:
     """How many sources are below each point, and the decayed sums from its left and right."""
-    positions, lefts, rights = buffers
-    below = batch.full(jnp.int32(0))
-    # The last step is repeated, for a point that is above every source.
-    for step in [2**bit for bit in reversed(range(row.length.bit_length() - 1))] + [1]:
-        below = jnp.where(row.take(positions, below + (step - 1)) < points, below + step, below)
-    from_left = _arriving(row, positions, lefts, below - 1, points, rate)
-    return below, from_left, _arriving(row, positions, rights, below, points, rate)
+    positions, lefts, rights, _ = buffers
+    below = row.count_below(positions, points)
+
+    def arriving(sums: Any, ranks: Array) -> Array:
+        total = _decayed(row.take(positions, ranks), row.take(sums, ranks), points, rate)
+        return jnp.where((ranks & row.length) == 0, total, 0)  # Beyond either end, that bit is set.
+
+    return below, arriving(lefts, below - 1), arriving(rights, below)
 
 
-def _arriving(
-    row: Row, positions: Any, sums: Any, ranks: Array, points: Array, rate: Array
-) -> Array:
-    """What is left at the points of the sums at those ranks, or 0 beyond the row's ends."""
-    layout = Fragment(ranks.size // WARPGROUP).layout
-    distances = intrinsics.absolute(points - row.take(positions, ranks), layout)
-    decayed = row.take(sums, ranks) * intrinsics.exp2(distances * rate, layout)
-    return jnp.where((ranks & row.length) == 0, decayed, 0)
+def _decayed(origins: Array, sums: Array, points: Array, rate: Array) -> Array:
+    layout = Fragment(points.size // WARPGROUP).layout
+    return sums * intrinsics.exp2(intrinsics.absolute(points - origins, layout) * rate, layout)
