@@ -28,12 +28,15 @@ def decayed_sums_at(
 
 
 def _count_below(positions: Points, targets: Array) -> Array:
-    """A bisection with one comparison a step, where `jnp.searchsorted` has several."""
+    """A search in quarters. XLA makes a kernel of each step, so it has half a bisection's."""
     positions, targets = lax.stop_gradient((positions, targets))
-    count, left = jnp.zeros_like(targets, jnp.int32), len(positions) + 1
-    while step := left // 2:
-        count += step * (_take(positions, count + (step - 1)) < targets).astype(jnp.int32)
-        left -= step
+    count, candidates = jnp.zeros_like(targets, jnp.int32), len(positions) + 1
+    while candidates > 1:
+        ways = min(candidates, 4)
+        step = candidates // ways
+        probes = (_take(positions, count + (i * step - 1)) < targets for i in range(1, ways))
+        count += step * sum(x.astype(jnp.int32) for x in probes)
+        candidates -= (ways - 1) * step
     return count
 
 

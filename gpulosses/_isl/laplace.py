@@ -5,7 +5,7 @@ The sample's points are the sources. The sums over them are taken at other point
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,16 +22,29 @@ from gpulosses._isl.sorting import KEPT, Rows, has_32_bit_offsets, sort_rows, ta
 Scales = Float[Array, " directions"]
 
 SOURCES_PER_CHUNK = 4096
-_MAX_CHUNKS = 16
+_MAX_KERNEL_SOURCES = 12 * SOURCES_PER_CHUNK  # The kernel looks up every target in each chunk.
 _SMEM_BYTES = 3 * 4 * SOURCES_PER_CHUNK
 _ROWS = ("directions", None)
+
+
+class _Route(NamedTuple):
+    implementation: Implementation
+    is_sorted: bool
 
 
 def cdf_and_survival(
     sources: Rows, targets: Rows, scales: Scales, implementation: Implementation
 ) -> tuple[Rows, Rows]:
-    """The smoothed sources' share below each target, and above. Neither is `1 - other`."""
-    below, above = _below_and_above(implementation, *vary_together((sources, targets, scales)))
+    """The smoothed sources' share below each target, and above, in any order of the targets.
+
+    Neither is `1 - other`.
+    """
+    # Looking up many targets in a long row is far faster if they ascend.
+    is_long = min(sources.shape[1], targets.shape[1]) > _MAX_KERNEL_SOURCES
+    if is_long:
+        sources, targets = (sort_rows(x, "xla")[0] for x in (sources, targets))
+    route = _Route(implementation, is_long)
+    below, above = _below_and_above(route, *vary_together((sources, targets, scales)))
     return below, above
 
 
@@ -47,16 +60,16 @@ def masses(count: Array, from_left: Array, from_right: Array, size: Any, total: 
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(0,))
-def _below_and_above(implementation: Implementation, *arrays: Array) -> list[Rows]:
-    return list(_sums(implementation, *arrays)[1:])
+def _below_and_above(route: _Route, *arrays: Array) -> list[Rows]:
+    return list(_sums(route, *arrays)[1:])
 
 
-def _jvp(implementation: Implementation, primals: Any, tangents: Any) -> Any:
+def _jvp(route: _Route, primals: Any, tangents: Any) -> Any:
     (sources, targets, scales), changes = primals, perturbed(tangents)
-    density, below, above = (checkpoint_name(x, KEPT) for x in _sums(implementation, *primals))
+    density, below, above = (checkpoint_name(x, KEPT) for x in _sums(route, *primals))
 
     def at_targets(weights: Rows, sources: Rows, targets: Rows, scales: Scales) -> Rows:
-        return _sums(implementation, sources, targets, scales, weights)[0]
+        return _sums(route, sources, targets, scales, weights)[0]
 
     # The Laplace kernel is symmetric, so the transpose only swaps the two samples.
     def at_sources(weights: Rows, sources: Rows, targets: Rows, scales: Scales) -> Rows:
@@ -69,7 +82,7 @@ def _jvp(implementation: Implementation, primals: Any, tangents: Any) -> Any:
     if 1 in changes:
         terms.append(density * (changes[1] / scales[:, None]))
     if 2 in changes:
-        per_log_scale = partial_jvp(_reference, primals, {2: scales})[1]
+        per_log_scale = partial_jvp(functools.partial(_reference, route), primals, {2: scales})[1]
         terms.append(per_log_scale * (changes[2] / scales)[:, None])
     d_below = add_up(terms)
     return [below, above], [d_below, -d_below]
@@ -78,20 +91,24 @@ def _jvp(implementation: Implementation, primals: Any, tangents: Any) -> Any:
 _below_and_above.defjvp(_jvp, symbolic_zeros=True)
 
 
-def _sums(implementation: Implementation, *arrays: Array) -> Sequence[Rows]:
+def _sums(route: _Route, *arrays: Array) -> Sequence[Rows]:
     """The `masses` of the sources at the targets. If weights follow the scales, the first alone."""
     needs = [float32_only(arrays[0]), *map(has_32_bit_offsets, arrays[:2])]
     kernel = Kernel("Laplace sums", _kernel, [], needs, _kernel_wins, smem_bytes=_SMEM_BYTES)
     axes = [_ROWS, _ROWS, ("directions",), _ROWS][: len(arrays)]
     split = Split(axes, [_ROWS] * (3 if len(arrays) == 3 else 1))
-    return Op(_reference, [kernel], split, implementation)(*arrays)
+    return Op(functools.partial(_reference, route), [kernel], split, route.implementation)(*arrays)
 
 
-def _reference(sources: Rows, targets: Rows, scales: Scales, *weights: Rows) -> list[Rows]:
-    positions, order = sort_rows(sources, "xla")
-    in_order = take_along_rows(weights[0], order) if weights else jnp.ones_like(positions)
-    sums = jax.vmap(decayed_sums_at)(positions, in_order, scales, targets)
-    return masses(*sums, sources.shape[1], sources.shape[1])[: 1 if weights else 3]
+def _reference(
+    route: _Route, sources: Rows, targets: Rows, scales: Scales, *given: Rows
+) -> list[Rows]:
+    weights = given[0] if given else jnp.ones_like(sources)
+    if not route.is_sorted:
+        sources, order = sort_rows(sources, "xla")
+        weights = take_along_rows(weights, order) if given else weights
+    sums = jax.vmap(decayed_sums_at)(sources, weights, scales, targets)
+    return masses(*sums, sources.shape[1], sources.shape[1])[: 1 if given else 3]
 
 
 def _kernel(*arrays: Array) -> list[Rows]:
@@ -101,6 +118,5 @@ def _kernel(*arrays: Array) -> list[Rows]:
 
 
 def _kernel_wins(sources: tuple[int, ...], *_: Any) -> Need:
-    """Every target is looked up in each chunk."""
-    limit = _MAX_CHUNKS * SOURCES_PER_CHUNK
-    return Need(sources[1] <= limit, f"XLA is faster on more than {limit:,} samples")
+    otherwise = f"XLA is faster on more than {_MAX_KERNEL_SOURCES:,} samples"
+    return Need(sources[1] <= _MAX_KERNEL_SOURCES, otherwise)

@@ -1,5 +1,6 @@
 """What the sorting losses need to know about each entry of a sample, in few kernels."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,22 +28,19 @@ class Summary(NamedTuple):
 
 def summarize(samples: Float[Array, "N dim"]) -> Summary:
     x = lax.stop_gradient(samples)
-    terms = [x, x, 1 - jnp.sign(jnp.abs(x))]
-    identities = [jnp.asarray(value, x.dtype) for value in (jnp.inf, -jnp.inf, 0)]
 
-    def combine(a: list[Array], b: list[Array]) -> list[Array]:
-        return [lax.min(a[0], b[0]), lax.max(a[1], b[1]), a[2] + b[2]]
+    def reduce(function: Callable[..., Array], terms: Array, padding: float) -> PerEntry:
+        # Without `materialize`, XLA may fuse a reduction into a user that has few threads.
+        if len(x) > _MAX_ROWS_PER_BLOCK:
+            terms = jnp.pad(
+                terms, ((0, -len(x) % _ROWS_PER_GROUP), (0, 0)), constant_values=padding
+            )
+            terms = materialize(function(terms.reshape(-1, _ROWS_PER_GROUP, x.shape[1]), axis=1))
+        return materialize(function(terms, axis=0))
 
-    # XLA would make a kernel of each reduction, or fuse one into a user that has few threads.
-    def reduce(terms: list[Array]) -> list[Array]:
-        return materialize(lax.reduce(terms, identities, combine, [terms[0].ndim - 2]))
-
-    if len(x) > _MAX_ROWS_PER_BLOCK:
-        padding = (0, -len(x) % _ROWS_PER_GROUP, 0), (0, 0, 0)
-        padded = (lax.pad(*pair, padding) for pair in zip(terms, identities, strict=True))
-        terms = reduce([term.reshape(-1, _ROWS_PER_GROUP, x.shape[1]) for term in padded])
-    lowest, highest, zeros = reduce(terms)
-    return Summary(lowest, highest, zeros / len(x))
+    # XLA would write out the booleans of a comparison before it counted them.
+    zeros = reduce(jnp.sum, 1 - jnp.sign(jnp.abs(x)), 0)
+    return Summary(reduce(jnp.min, x, jnp.inf), reduce(jnp.max, x, -jnp.inf), zeros / len(x))
 
 
 def centre_of(real: Float[Array, "N dim"]) -> PerEntry:
