@@ -23,6 +23,8 @@ def cases(quick: bool) -> list[Case]:
         _case(16384, 10, 1024, 64, "exact"),
         _case(16384, 32, 1024, 2, "rbf"),
         _case(1000, 10, 100, 784, "exact", temperature=None),
+        _case(512, 10, 500, 3072, "exact", temperature=None),
+        _case(16384, 10, 1024, 64, "exact", temperature=None),
         # How the time grows, with ten times N or ten times the directions.
         _case(16384, 10, 10240, 2, "exact", alone=True),
         _case(163840, 10, 1024, 64, "exact", alone=True),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gpulosses
-from benchmarks import isl
+from benchmarks import calls, isl, plain
 from benchmarks.case import OURS, Case, Contender, Point
 from benchmarks.floor import Work
 
@@ -29,6 +29,7 @@ def cases(quick: bool) -> list[Case]:
         _case(4096, 256, 64, automatic=True),
         *(_case(n, 256, 64) for n in (409_600, 1_000_000)),
         _case(1_000_000, 1, 1),
+        _beside_wasserstein(1000, 1000, 784),
     ]
 
 
@@ -46,11 +47,41 @@ def _case(n: int, count: int, dim: int, with_peers: bool = False, automatic: boo
         f"pooled {n}x{count}x{dim}" + " auto" * automatic,
         functools.partial(_inputs, n, count, dim),
         tuple(contenders),
-        # A sort must write each projection and its index, and read them back.
-        Work(memory_bytes=4 * 3 * n * dim + 16 * 2 * n * count, tf32_flops=6 * n * count * dim),
+        _work(n, count, dim),
         tolerance=0.02,
         point=point if count > 1 and not automatic else None,
     )
+
+
+def _beside_wasserstein(n: int, count: int, dim: int) -> Case:
+    """Each draws its directions. The plain formula is another loss, so it is only a yardstick."""
+    wasserstein = functools.partial(calls.ours, "sliced_wasserstein_distance")
+    losses = {
+        OURS: functools.partial(calls.ours, "rank_divergence"),
+        "gpulosses, sliced Wasserstein": wasserstein,
+        "jax.jit, sliced Wasserstein": _plain_wasserstein,
+    }
+    contender = functools.partial(Contender, framework="jax", is_peer=False, is_rough=True)
+    contenders = (
+        contender(name, loss=functools.partial(loss, num_directions=count))
+        for name, loss in losses.items()
+    )
+    return Case(
+        f"rank_divergence {n}x{count}x{dim}",
+        functools.partial(calls.inputs, "rank_divergence", (n, dim), "float32"),
+        tuple(contenders),
+        _work(n, count, dim),
+        tolerance=0.02,
+    )
+
+
+def _plain_wasserstein(fake: Any, real: Any, num_directions: int) -> Any:
+    return plain.sliced_wasserstein_distance(fake, real, jax.random.key(0), num_directions)
+
+
+def _work(n: int, count: int, dim: int) -> Work:
+    """Each projection is written and read back, and so is its gradient."""
+    return Work(memory_bytes=4 * 3 * n * dim + 16 * 2 * n * count, tf32_flops=6 * n * count * dim)
 
 
 def _ours(temperature: float | None, fake: Any, real: Any, directions: Any) -> Any:

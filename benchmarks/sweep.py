@@ -27,6 +27,7 @@ _SIZES: dict[str, Callable[[calls.Shape], int]] = {
     "entries": math.prod,
     "classes": lambda shape: shape[-1],
     "fakes": lambda shape: shape[0] * shape[1],
+    "samples": lambda shape: shape[0],
     "shorter side": min,
 }
 
@@ -94,6 +95,12 @@ def _sliced_isl(rng: random.Random, position: float) -> Draw:
     return Draw("fakes", shape, "float32", options)
 
 
+def _pools(rng: random.Random, position: float, most: int = 2**17) -> Draw:
+    count = _between(16, most, position)
+    options = {"num_directions": _between(1, min(2048, 2**23 / count), rng.random())}
+    return Draw("samples", (count, _between(2, 1000, rng.random())), "float32", options)
+
+
 def _squaring(rng: random.Random, position: float) -> Draw:
     sides = [side := _between(4, 256, position), _between(side, 4096, rng.random())]
     rng.shuffle(sides)
@@ -130,6 +137,9 @@ _DRAWS: dict[str, tuple[Callable[[random.Random, float], Draw], int]] = {
     "rank_histogram": (_scalar_isl, 1),
     "invariant_statistical_loss": (_scalar_isl, 4),
     "sliced_invariant_statistical_loss": (_sliced_isl, 10),
+    "pooled_invariant_statistical_loss": (_pools, 4),
+    "rank_divergence": (_pools, 2),
+    "sliced_wasserstein_distance": (functools.partial(_pools, most=2**13), 4),
     "spectral_norm": (_squaring, 4),
     "spectral_normalize": (_squaring, 2),
     "power_iteration": (_steps, 6),

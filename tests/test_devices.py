@@ -117,7 +117,7 @@ def test_each_device_runs_the_kernel(name, kernel_support):
     else:
         mapped = jax.shard_map(loss, mesh=mesh_of(), in_specs=P("batch"), out_specs=P("batch"))
     text = kernels.lower_for_cuda(with_gradients(mapped, args), *args)
-    assert "mosaic_gpu" in text and "all_gather" not in text
+    assert "mosaic_gpu" in text and (name.startswith(GATHERS) or "all_gather" not in text)
 
 
 @pytest.mark.parametrize(

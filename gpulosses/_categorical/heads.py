@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from gpulosses._categorical.softmax import Logits, PerRow
 from gpulosses._core.autodiff import Pullback, mask_cotangent, with_vjp
 from gpulosses._core.early_gradients import cotangent_ratio
-from gpulosses._core.numerics import safe_mul
+from gpulosses._core.numerics import along_leading_axes, safe_mul
 from gpulosses._core.sharding import sharded_with
 
 PerClass = Float[Array, " classes"]
@@ -102,7 +102,4 @@ def sum_rows(x: Logits | None) -> PerClass | None:
 
 def scale_rows(tree: PyTree, factors: PerRow) -> PyTree:
     """Multiplies each row of each array by its factor, in the factors' dtype."""
-    return jax.tree.map(
-        lambda x: x.astype(factors.dtype) * jnp.expand_dims(factors, range(factors.ndim, x.ndim)),
-        tree,
-    )
+    return jax.tree.map(lambda x: x.astype(factors.dtype) * along_leading_axes(factors, x), tree)

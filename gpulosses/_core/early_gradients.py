@@ -19,7 +19,7 @@ from gpulosses._core.autodiff import (
     with_vjp,
 )
 from gpulosses._core.compat import with_transpose
-from gpulosses._core.numerics import safe_mul
+from gpulosses._core.numerics import along_leading_axes, safe_mul
 from gpulosses._core.sharding import broadcast_like, sharded_with
 
 Positions = tuple[int, ...]
@@ -64,11 +64,10 @@ def with_early_gradients(
             found = to_late(cotangent)[0] if late else {}
             factors = cotangent_ratio(cotangent, expected)
             if kept.ndim > factors.ndim:
-                factors = jnp.expand_dims(factors, range(factors.ndim, kept.ndim))
-                factors = broadcast_like(factors, kept)
+                factors = broadcast_like(along_leading_axes(factors, kept), kept)
             factors = mask_cotangent(kept, factors)
             for i, gradient in zip(early, gradients, strict=True):
-                factor = jnp.expand_dims(factors, range(factors.ndim, gradient.ndim))
+                factor = along_leading_axes(factors, gradient)
                 found[2 + i] = (gradient.astype(factor.dtype) * factor).astype(gradient.dtype)
             return list(map(found.get, range(len(args))))
 

@@ -22,6 +22,11 @@ def row_sum(x: Array) -> Array:
     return jnp.sum(x, axis=-1, keepdims=True)
 
 
+def along_leading_axes(per_example: Array, x: Array) -> Array:
+    """With axes of length 1 appended, so that it broadcasts against x."""
+    return jnp.expand_dims(per_example, range(per_example.ndim, x.ndim))
+
+
 def zero_where_infinite(x: Array) -> Array:
     return jnp.where(jnp.isinf(x), 0, x)
 

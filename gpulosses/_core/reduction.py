@@ -16,7 +16,7 @@ from gpulosses._core.arguments import bad_in_mask, check_option, fit_like, fit_t
 from gpulosses._core.autodiff import with_derivatives
 from gpulosses._core.collectives import AxisName
 from gpulosses._core.compat import block_cse
-from gpulosses._core.numerics import nan_where, power_of_two_near, safe_mul
+from gpulosses._core.numerics import along_leading_axes, nan_where, power_of_two_near, safe_mul
 
 Reduction = Literal["none", "mean", "sum", "mean_over_count"]
 REDUCTIONS = ("none", "mean", "sum", "mean_over_count")
@@ -156,20 +156,18 @@ class Reducer:
 
     def _zero(self, x: Array) -> Array:
         return (
-            x if self.kept is None else jnp.where(_align(self.kept, x), x, jnp.zeros((), x.dtype))
+            x
+            if self.kept is None
+            else jnp.where(along_leading_axes(self.kept, x), x, jnp.zeros((), x.dtype))
         )
 
     def _nan_where_bad(self, x: Array) -> Array:
         if self._bad is None or not jnp.issubdtype(x.dtype, jnp.floating):
             return x
-        return nan_where(x, _align(self._bad, x))
+        return nan_where(x, along_leading_axes(self._bad, x))
 
     def _sum(self, x: Array) -> Array:
         return collectives.sum_across(jnp.sum(x), self._axis_name)
-
-
-def _align(per_example: Array, x: Array) -> Array:
-    return jnp.expand_dims(per_example, range(per_example.ndim, x.ndim))
 
 
 def _ratio_derivative(x: Array) -> Array:

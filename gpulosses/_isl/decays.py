@@ -21,9 +21,10 @@ def decayed_sums_at(
     count, sums = _count_below(positions, targets), []
     sides = zip((-1, 1), (count - 1, count), decayed_sums(positions, weights, scale), strict=True)
     for sign, neighbours, totals in sides:
-        exists = (neighbours >= 0) & (neighbours < len(positions))
-        distances = jnp.where(exists, sign * (_take(positions, neighbours) - targets), 0)
-        sums.append(jnp.where(exists, _take(totals, neighbours) * _decay(distances, scale), 0))
+        nearest = jnp.clip(neighbours, 0, len(positions) - 1)
+        exists = nearest == neighbours
+        distances = jnp.where(exists, sign * (_take(positions, nearest) - targets), 0)
+        sums.append(jnp.where(exists, _take(totals, nearest) * _decay(distances, scale), 0))
     return count, *sums
 
 
@@ -41,7 +42,7 @@ def _count_below(positions: Points, targets: Array) -> Array:
 
 
 def _take(x: Points, indices: Array) -> Array:
-    return x.at[indices].get(mode="clip", wrap_negative_indices=False)
+    return x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def decayed_sums(positions: Points, weights: Points, scale: Scalar) -> tuple[Points, Points]:

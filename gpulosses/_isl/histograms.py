@@ -18,6 +18,7 @@ from gpulosses._core.dispatch import TMA, WGMMA, Implementation, Kernel, Need, O
 from gpulosses._core.partitioning import Axes, Split
 from gpulosses._core.sharding import gathered, spec_of
 from gpulosses._isl import reference, temperatures
+from gpulosses._isl.summaries import one_unless_zero
 
 HistogramKind = Literal["exact", "rbf"]
 HISTOGRAMS = ("exact", "rbf")
@@ -166,7 +167,8 @@ def _zero_shares(
     """For each entry, the share of the pairs in which either sample is exactly 0."""
     # One fake for each real sample is enough, but JAX cannot slice a sharded axis.
     few = fake if spec_of(fake)[1] else fake[:, :1]
-    # XLA would write out the booleans of a comparison before it counted them.
-    nonzero = jnp.mean(jnp.sign(jnp.minimum(jnp.abs(few), jnp.abs(real)[:, None])), axis=(0, 1))
+    nonzero = jnp.mean(
+        one_unless_zero(jnp.minimum(jnp.abs(few), jnp.abs(real)[:, None])), axis=(0, 1)
+    )
     total = collectives.sum_across(gathered(nonzero), axis_name)
     return 1 - total[None] / collectives.count(axis_name)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from gpulosses._core import collectives
 from gpulosses._core.dispatch import Implementation
@@ -34,10 +34,12 @@ def pooled_histograms(
     slices, noise = Slices(fake, real, directions, axis_name), None
     if dither_key is not None:
         noise = jax.random.laplace(dither_key, (len(slices.real),), slices.dtype)
-    histograms = functools.partial(histograms_of, num_fakes, noise, implementation)
+    histograms = functools.partial(
+        histograms_of, slices.cannot_be_ordered(), num_fakes, noise, implementation
+    )
     if temperature is not None:
         scales = jnp.full(slices.num_directions, temperatures.given(temperature, slices.dtype))
-        return nan_where(slices.map(histograms, scales), slices.cannot_be_ordered())
+        return slices.map(histograms, scales)
 
     def automatic(fake: Rows, real: Rows, zeros: Float[Array, " directions"]) -> Histograms:
         scales = _temperatures(*lax.stop_gradient((fake, real)), zeros, implementation)
@@ -46,10 +48,11 @@ def pooled_histograms(
     shares = slices.zero_shares()
     # Zeros that make up most of a sample are its median, which all of the other kind may be near.
     zeros = temperatures.zeros_along(jnp.where(shares >= 0.5, 1, shares), slices.directions)
-    return nan_where(slices.map(automatic, zeros), slices.cannot_be_ordered())
+    return slices.map(automatic, zeros)
 
 
 def histograms_of(
+    is_unordered: Bool[Array, ""],
     num_fakes: int,
     noise: Float[Array, " N"] | None,
     implementation: Implementation,
@@ -61,7 +64,7 @@ def histograms_of(
     if noise is not None:
         real += scales[:, None] * noise[None]
     below, above = laplace.cdf_and_survival(fake, real, scales, implementation)
-    return bernstein.mean_pmf(num_fakes, implementation, below, above)
+    return nan_where(bernstein.mean_pmf(num_fakes, implementation, below, above), is_unordered)
 
 
 def _temperatures(

@@ -1,4 +1,4 @@
-"""What the sorting losses need to know about each entry of a sample, in few kernels."""
+"""What ISL needs to know about each entry of a sample, in few kernels."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,7 +27,8 @@ class Summary(NamedTuple):
 
 
 def summarize(samples: Float[Array, "N dim"]) -> Summary:
-    x = lax.stop_gradient(samples)
+    # XLA would fuse the samples' other users into the reductions, which are then ten times slower.
+    x = materialize(lax.stop_gradient(samples))
 
     def reduce(function: Callable[..., Array], terms: Array, padding: float) -> PerEntry:
         # Without `materialize`, XLA may fuse a reduction into a user that has few threads.
@@ -38,9 +39,13 @@ def summarize(samples: Float[Array, "N dim"]) -> Summary:
             terms = materialize(function(terms.reshape(-1, _ROWS_PER_GROUP, x.shape[1]), axis=1))
         return materialize(function(terms, axis=0))
 
-    # XLA would write out the booleans of a comparison before it counted them.
-    zeros = reduce(jnp.sum, 1 - jnp.sign(jnp.abs(x)), 0)
+    zeros = len(x) - reduce(jnp.sum, one_unless_zero(jnp.abs(x)), 0)
     return Summary(reduce(jnp.min, x, jnp.inf), reduce(jnp.max, x, -jnp.inf), zeros / len(x))
+
+
+def one_unless_zero(sizes: Array) -> Array:
+    """NaN stays. XLA would write out a comparison or a sign before it summed them."""
+    return jnp.minimum(sizes * (1 / jnp.finfo(sizes.dtype).tiny), 1)
 
 
 def centre_of(real: Float[Array, "N dim"]) -> PerEntry:

@@ -12,7 +12,6 @@ from gpulosses._core.arguments import as_count
 from gpulosses._core.collectives import AxisName
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import Range, compiled
-from gpulosses._core.numerics import nan_where
 from gpulosses._isl import arguments, temperatures, wasserstein
 from gpulosses._isl.directions import nan_unless_shared
 from gpulosses._isl.divergences import distances_by
@@ -97,9 +96,10 @@ def rank_divergence(
     gaps, extent = lax.stop_gradient((dual.some_gaps(_SAMPLES_FOR_TEMPERATURE), dual.extent()))
     scales = temperatures.shared(gaps, zeros, extent)
     noise = jax.random.laplace(dither_key, (len(dual.real),), jnp.float32).astype(dual.dtype)
-    of_rows = functools.partial(histograms_of, num_ranks, noise, implementation)
-    histograms = nan_where(dual.map(of_rows, scales), dual.cannot_be_ordered())
-    _, loss = distances_by("hellinger")(histograms)
+    of_rows = functools.partial(
+        histograms_of, dual.cannot_be_ordered(), num_ranks, noise, implementation
+    )
+    _, loss = distances_by("hellinger")(dual.map(of_rows, scales))
     return nan_unless_shared(loss, directions, axis_name)
 
 

@@ -115,6 +115,26 @@ def test_with_transpose():
     np.testing.assert_array_equal(jax.vmap(jax.grad(function))(jnp.ones(2)), [5, 5])
 
 
+def test_linear_call():
+    def times(x, matrix):
+        return jax.lax.while_loop(lambda y: y[0] < 1, lambda y: (1, matrix @ x), (0, matrix[:, 0]))[
+            1
+        ]
+
+    def ours(x, matrix):
+        return compat.linear_call(times, lambda y, matrix: matrix.T @ y, x, matrix)
+
+    x, matrix = jnp.array([1.0, 2.0]), jnp.arange(6.0).reshape(3, 2)
+    with pytest.raises(ValueError, match="while_loop"):
+        jax.jacrev(times)(x, matrix)
+    np.testing.assert_array_equal(jax.jacrev(ours)(x, matrix), matrix)
+    np.testing.assert_array_equal(jax.jacfwd(ours)(x, matrix), matrix)
+    in_both = jax.jacfwd(jax.jacrev(ours), 1)(x, matrix)
+    np.testing.assert_array_equal(in_both.reshape(6, 6), np.eye(6))
+    shared = jax.grad(lambda x: jax.vmap(ours, (None, 2))(x, jnp.dstack([matrix] * 4)).sum())(x)
+    np.testing.assert_array_equal(shared, 4 * matrix.sum(0))
+
+
 def test_hoist_constants():
     weights = jnp.array([1.0, 2.0])
     function, [constant] = compat.hoist_constants(lambda x: weights @ x, weights)

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import gpulosses
-from gpulosses._isl import bernstein, slices, sorting
+from gpulosses._isl import bernstein, laplace, slices, sorting
 from tests import kernels
 from tests.compare import assert_close, in_float64
 from tests.isl.reference import all_pairs
@@ -32,14 +32,33 @@ def with_gradients(function, count, **options):
     return jax.jit(jax.value_and_grad(functools.partial(function, **options), range(count)))
 
 
-def check(*args, **options):
-    ours, truth = (with_gradients(f, len(args), **options) for f in (pooled, all_pairs))
-    assert_close(ours(*args), in_float64(truth, *args))
+def check(*args, implementation=None, **options):
+    ours = with_gradients(pooled, len(args), implementation=implementation, **options)
+    assert_close(ours(*args), in_float64(with_gradients(all_pairs, len(args), **options), *args))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (3, 1, 2, 2), (130, 77, 5, 9)])
-def test_value_and_gradients(shape):
-    check(*samples(*shape), np.float32(0.3))
+def test_value_and_gradients(shape, backend):
+    check(*samples(*shape), np.float32(0.3), implementation=backend)
+
+
+def test_kernels_on_several_chunks_of_tied_samples(mosaic, monkeypatch):
+    monkeypatch.setattr("gpulosses._isl.kernels.laplace.SOURCES_PER_CHUNK", 512)
+    fake, real, _ = samples(1024, 1100, 1, 1)
+    args = np.round(fake, 1), np.round(real, 1), np.ones((1, 1), np.float32)
+    check(*args, implementation=mosaic, num_fakes=33)
+
+
+def test_long_samples_are_sorted_first(monkeypatch):
+    monkeypatch.setattr(laplace, "_MAX_KERNEL_SOURCES", 8)
+    check(*samples(23, 9, 2, 2), np.float32(0.3))
+
+
+@pytest.mark.parametrize("length", [1, 128, 300, pytest.param(8192, marks=kernels.on_gpu)])
+def test_the_sort_kernel_keeps_ties_in_order(length, mosaic):
+    rows = np.random.default_rng(0).choice(np.float32([-np.inf, -2, 1, 3, np.inf]), (2, length))
+    _, order = jax.jit(sorting.sort_rows, static_argnums=1)(rows, mosaic)
+    np.testing.assert_array_equal(order, np.argsort(rows, kind="stable"))
 
 
 @pytest.mark.parametrize(("num_fakes", "divergence"), [(1, "kl"), (64, "hellinger")])
@@ -48,13 +67,15 @@ def test_automatic_temperature_and_options(num_fakes, divergence):
 
 
 @kernels.on_gpu
-@pytest.mark.parametrize("shape", [(4096, 4096, 8, 64), (70_001, 300, 5, 3), (200, 99_999, 3, 5)])
+@pytest.mark.parametrize(
+    "shape", [(4096, 4096, 8, 64), (9001, 5003, 3, 2), (70_001, 300, 5, 3), (200, 99_999, 3, 5)]
+)
 def test_large(shape):
     check(*samples(*shape))
 
 
 @pytest.mark.parametrize("hazard", ["offset", "ties", "wild", "tiny", "huge", "cold", "far"])
-def test_hazard(hazard):
+def test_hazard(hazard, backend):
     fake, real, directions = samples(130, 77, 5, 9)
     temperature = 0.3
     if hazard == "offset":
@@ -71,7 +92,7 @@ def test_hazard(hazard):
     else:
         scale = 1e-25 if hazard == "tiny" else 1e25
         fake, real, temperature = scale * fake, scale * real, scale * temperature
-    check(fake, real, directions, np.float32(temperature))
+    check(fake, real, directions, np.float32(temperature), implementation=backend)
 
 
 def test_offset_survives_low_precision_products():
@@ -128,18 +149,18 @@ def test_dither_moves_the_real_samples():
     assert_close(ours, in_float64(jax.value_and_grad(truth), *args))
 
 
-def test_infinities_give_the_limit():
+def test_infinities_give_the_limit(backend):
     fake, real, directions = samples(130, 77, 5, 9)
     far = fake.copy(), real.copy()
     fake[1:3, 0], far[0][1:3, 0] = np.inf, 1e9
     real[0, 0], far[1][0, 0] = -np.inf, -1e9
     everything = functools.partial(jax.value_and_grad, argnums=range(4))
-    ours = everything(pooled)(fake, real, directions, 0.3)
+    ours = everything(pooled)(fake, real, directions, 0.3, implementation=backend)
     assert_close(ours, in_float64(everything(all_pairs), *far, directions, 0.3))
 
 
 @pytest.mark.parametrize("bad", ["fake", "real", "directions", "temperature", "both infinite"])
-def test_bad_values_are_not_hidden(bad):
+def test_bad_values_are_not_hidden(bad, backend):
     names = "fake", "real", "directions", "temperature"
     args = dict(zip(names, (*samples(3, 1, 2, 2), np.float32(0.3)), strict=True))
     if bad == "both infinite":
@@ -148,8 +169,8 @@ def test_bad_values_are_not_hidden(bad):
         args[bad] = jnp.float32(-1)
     else:
         args[bad][0, 0] = np.nan
-    value, gradients = jax.value_and_grad(pooled, (0, 1))(*args.values())
-    assert np.isnan(value) and all(np.isnan(gradient).all() for gradient in gradients)
+    value, gradients = with_gradients(pooled, 4, implementation=backend)(*args.values())
+    assert np.isnan(value) and all(np.isnan(gradient).all() for gradient in gradients[:2])
 
 
 def test_constant_data_is_a_coin_toss():

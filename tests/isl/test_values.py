@@ -44,6 +44,7 @@ def check_against_float64(shape, temperature, implementation, tolerance=1e-4, **
         ((1, 1, 1, 1), "exact", 0.5),
         ((14, 5, 130, 36), "exact", 0.2),
         ((13, 10, 3, 9), "rbf", None),
+        ((9, 2, 130, 257), "exact", None),
     ],
     ids=str,
 )
@@ -73,7 +74,8 @@ def test_any_number_of_fakes(num_fakes, histogram):
         ((1031, 1, 300, 100), "exact", None),
         ((1031, 7, 131, 7), "exact", None),
         ((3, 5, 2, 12), "exact", 0.3),
-        ((67, 10, 20, 49155), "exact", 0.1),
+        ((137, 10, 20, 49155), "exact", 0.1),
+        ((1031, 32, 131, 259), "rbf", None),
     ],
     ids=str,
 )
