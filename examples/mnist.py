@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ import gpulosses
 from examples.mnist_data import load_digits
 from examples.mnist_judge import Judge
 
-NOISE_SIZE = 10
+NOISE_SIZE, NUM_CODES = 8, 128
 STEPS_PER_READING = 20  # Reading the loss waits for the device.
 # There is one group for each digit if the generator is given labels, and otherwise only one.
 Groups = Float[Array, "groups count 784"]
@@ -40,7 +41,7 @@ class Settings:
 
 ON_CPU = Settings(steps=5000, samples=130, fakes=1, directions=128, channels=8, learning_rate=1e-2)
 ON_GPU = Settings(
-    steps=20_000, samples=1000, fakes=1, directions=1000, channels=16, learning_rate=5e-3
+    steps=40_000, samples=1000, fakes=1, directions=1000, channels=16, learning_rate=1e-2
 )
 PAIRED_ON_CPU = dataclasses.replace(ON_CPU, steps=1500, samples=160, fakes=2, directions=64)
 PAIRED_ON_GPU = dataclasses.replace(ON_GPU, steps=5000, fakes=10, directions=100)
@@ -73,11 +74,18 @@ class ConvTranspose(eqx.Module):
 
 
 class Generator(eqx.Module):
+    """Beside its noise, it gets one of many learnt codes at random. Those are not labels.
+
+    From noise alone it could not get from one digit to another without drawing shapes in between.
+    """
+
+    codes: Float[Array, "codes 256"]
     dense: tuple[eqx.nn.Linear, eqx.nn.Linear]
     upsample: tuple[ConvTranspose, ConvTranspose]
 
     def __init__(self, channels: int, key: PRNGKeyArray) -> None:
-        keys = jax.random.split(key, 4)
+        keys = jax.random.split(key, 5)
+        self.codes = jax.random.uniform(keys[4], (NUM_CODES, 256), minval=-0.6, maxval=0.6)
         self.dense = (
             eqx.nn.Linear(NOISE_SIZE + 10, 256, key=keys[0]),
             eqx.nn.Linear(256, 2 * channels * 7 * 7, key=keys[1]),
@@ -87,18 +95,19 @@ class Generator(eqx.Module):
             ConvTranspose(channels, 1, key=keys[3]),
         )
 
-    def __call__(self, noise: Float[Array, " noise"], group: Array) -> Float[Array, " 784"]:
-        x = jnp.concatenate([noise, 3 * jax.nn.one_hot(group, 10)])
-        for layer in self.dense:
-            x = jax.nn.leaky_relu(layer(x))
+    def __call__(self, noise: Float[Array, " noise"], code: Array, group: Array) -> Array:
+        x = self.dense[0](jnp.concatenate([noise, 3 * jax.nn.one_hot(group, 10)]))
+        x = jax.nn.leaky_relu(self.dense[1](jax.nn.leaky_relu(x + 2 * self.codes[code])))
         x = jax.nn.leaky_relu(self.upsample[0](x.reshape(7, 7, -1)))
         return jax.nn.sigmoid(4 * self.upsample[1](x).ravel() - 2)  # Most pixels are dark.
 
 
 @eqx.filter_jit
 def generate(generator: Generator, groups: int, count: int, key: PRNGKeyArray) -> Groups:
-    noise = jax.random.normal(key, (groups, count, NOISE_SIZE))
-    return jax.vmap(jax.vmap(generator, (0, None)))(noise, jnp.arange(groups))
+    noise_key, code_key = jax.random.split(key)
+    noise = jax.random.normal(noise_key, (groups, count, NOISE_SIZE))
+    codes = jax.random.randint(code_key, (groups, count), 0, NUM_CODES)
+    return jax.vmap(jax.vmap(generator, (0, 0, None)))(noise, codes, jnp.arange(groups))
 
 
 def direction_basis(data: Groups) -> Float[Array, "784 784"]:
@@ -113,14 +122,27 @@ def directions_for(
 ) -> Images:
     """Uniformly random directions see the strokes only after far more steps.
 
-    So a third point from a generated image to the nearest real one, and the others are random but
-    lean towards the principal components.
+    So half point from a generated image to the nearest real one, and 30% to any real one within a
+    small window. The others are random, but lean towards the principal components.
     """
-    tails = jax.lax.stop_gradient(fake[: count // 3])
+    fake, keys = jax.lax.stop_gradient(fake), jax.random.split(key, 4)
+    tails = fake[: count // 2]
     nearest = jnp.argmin(jnp.sum(real**2, axis=1)[None] - 2 * tails @ real.T, axis=1)
-    random = jax.random.normal(key, (count - len(tails), 784)) @ basis
-    directions = jnp.concatenate([real[nearest] - tails, random])
-    return directions / jnp.linalg.norm(directions, axis=1, keepdims=True)
+    windows = random_windows(3 * count // 10, keys[0])
+    pick = functools.partial(jax.random.choice, shape=(len(windows),))
+    local = windows * (pick(keys[1], real) - pick(keys[2], fake))
+    random = jax.random.normal(keys[3], (count - len(tails) - len(local), 784)) @ basis
+    directions = jnp.concatenate([real[nearest] - tails, local, random])
+    return directions / (jnp.linalg.norm(directions, axis=1, keepdims=True) + 1e-20)
+
+
+def random_windows(count: int, key: PRNGKeyArray) -> Images:
+    """Gaussian bumps, with standard deviations of 1 to 6 pixels."""
+    centre_key, width_key = jax.random.split(key)
+    centres = jax.random.uniform(centre_key, (2, count, 1), minval=3, maxval=25)
+    widths = 6 ** jax.random.uniform(width_key, (1, count, 1))
+    rows, columns = jnp.exp(-(((jnp.arange(28.0)[None, None] - centres) / widths) ** 2) / 2)
+    return (rows[:, :, None] * columns[:, None]).reshape(count, 784)
 
 
 def loss(
@@ -228,10 +250,12 @@ def main() -> None:
         judge(generate(generator, groups, judge.count // groups, sample_key))
         for generator in (untrained, trained)
     )
+    redrawn = jax.random.choice(sample_key, digits.reshape(-1, 784), (judge.count,))
     print(f"The judge is a classifier that gets {judge.accuracy:.0%} of held-out digits right.")
     print("Fréchet distance to those digits, in its features:")
     print(f"  before training: {before.frechet:.2f}\n  after training: {after.frechet:.2f}")
     print(f"  real training digits: {judge(digits[:, : judge.count // 10]).frechet:.2f}")
+    print(f"  as many of those, drawn at random: {judge(redrawn).frechet:.2f}")
     print(f"The rarest digit makes up {after.rarest:.1%} of the generated ones.")
     print("Median distance to the nearest training digit, which is 0 for copies:")
     print(f"  generated: {after.nearest:.2f}\n  held out: {judge(held_out).nearest:.2f}")

@@ -16,6 +16,7 @@ import gpulosses
 from benchmarks.quality import losses
 from benchmarks.quality.training import Run, Setup
 from examples.mnist_data import load_digits
+from examples.mnist_judge import Judge
 
 Scores = dict[str, float]
 
@@ -131,7 +132,9 @@ def plane() -> Suite:
 
 
 def mnist(path: Path | None) -> Suite:
-    data, held_out = (images.reshape(-1, 784) for images in load_digits(path))
+    by_digit = load_digits(path)
+    data, held_out = (images.reshape(-1, 784) for images in by_digit)
+    judge = functools.cache(lambda: Judge(*map(jax.numpy.asarray, by_digit)))
     data = np.random.default_rng(0).permutation(data)
     setup = dataclasses.replace(
         plane().setup,
@@ -141,7 +144,12 @@ def mnist(path: Path | None) -> Suite:
         num_directions=128,
         num_judged=len(data),
     )
-    score = functools.partial(_distances, held_out=held_out)
+
+    def score(samples: np.ndarray) -> Scores:
+        scores = judge()(jax.numpy.asarray(samples))
+        in_features = {"Fréchet distance": scores.frechet, "rarest digit, %": 100 * scores.rarest}
+        return in_features | _distances(samples, held_out)
+
     return Suite(setup, [Target("MNIST", lambda _: data, score)])
 
 

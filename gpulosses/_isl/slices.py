@@ -67,7 +67,7 @@ class Slices:
         fake, real = self._summaries
         share_infinity = jnp.minimum(fake.highest, real.highest) == jnp.inf
         share_infinity |= jnp.maximum(fake.lowest, real.lowest) == -jnp.inf
-        return jnp.any(share_infinity | jnp.isnan(fake.zero_share + real.zero_share))
+        return jnp.any(share_infinity | jnp.isnan(fake.highest) | jnp.isnan(real.highest))
 
     def has_infinity(self) -> Bool[Array, " dim"]:
         fake, real = (jnp.isinf(x.lowest) | jnp.isinf(x.highest) for x in self._summaries)

@@ -19,7 +19,7 @@ _MAX_ROWS_PER_BLOCK, _ROWS_PER_GROUP = 1024, 128
 
 
 class Summary(NamedTuple):
-    """`zero_share` is that of exact zeros, or NaN if the entry ever is."""
+    """The extremes are NaN if the entry ever is. `zero_share` is that of exact zeros."""
 
     lowest: PerEntry
     highest: PerEntry
@@ -27,8 +27,8 @@ class Summary(NamedTuple):
 
 
 def summarize(samples: Float[Array, "N dim"]) -> Summary:
-    # XLA would fuse the samples' other users into the reductions, which are then ten times slower.
-    x = materialize(lax.stop_gradient(samples))
+    # XLA would fuse an array's other users into its reduction, which is then several times slower.
+    x, to_count = materialize([lax.stop_gradient(samples)] * 2)
 
     def reduce(function: Callable[..., Array], terms: Array, padding: float) -> PerEntry:
         # Without `materialize`, XLA may fuse a reduction into a user that has few threads.
@@ -39,12 +39,12 @@ def summarize(samples: Float[Array, "N dim"]) -> Summary:
             terms = materialize(function(terms.reshape(-1, _ROWS_PER_GROUP, x.shape[1]), axis=1))
         return materialize(function(terms, axis=0))
 
-    zeros = len(x) - reduce(jnp.sum, one_unless_zero(jnp.abs(x)), 0)
+    zeros = len(x) - reduce(jnp.sum, one_unless_zero(jnp.abs(to_count)), 0)
     return Summary(reduce(jnp.min, x, jnp.inf), reduce(jnp.max, x, -jnp.inf), zeros / len(x))
 
 
 def one_unless_zero(sizes: Array) -> Array:
-    """NaN stays. XLA would write out a comparison or a sign before it summed them."""
+    """A float, as XLA would write out booleans and convert them before it counted them."""
     return jnp.minimum(sizes * (1 / jnp.finfo(sizes.dtype).tiny), 1)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpulosses._core.compat import materialize
 from gpulosses._core.numerics import nan_where
 from gpulosses._isl.gaps import infinity_threshold
 
@@ -76,6 +77,7 @@ def shared(
     has_a_say = has_gaps | ~has_gaps.any()
     if_tied = _TEMPERATURE_PER_GAP * jnp.where(extent > 0, extent, 1)
     own = jnp.where(has_gaps, automatic(sums, zeros), jnp.where(has_a_say, if_tied, 0))
+    own = materialize(own)  # Or XLA would work all of them out again in each block of threads.
     mean = _at_least_tiny(jnp.mean(own, where=has_a_say))
     return mean * (5 - 4 * _ramp(own / mean, 0, _TEMPERATURE_PER_GAP))
 

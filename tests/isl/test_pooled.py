@@ -173,6 +173,14 @@ def test_bad_values_are_not_hidden(bad, backend):
     assert np.isnan(value) and all(np.isnan(gradient).all() for gradient in gradients[:2])
 
 
+@pytest.mark.parametrize("kind", [0, 1])
+def test_one_nan_among_many_samples(kind):
+    args = samples(3000, 2000, 2, 40)
+    args[kind][1234, 17] = np.nan
+    value, gradients = with_gradients(pooled, 2)(*args)
+    assert np.isnan(value) and all(np.isnan(gradient).all() for gradient in gradients)
+
+
 def test_constant_data_is_a_coin_toss():
     histogram = np.array([0.25, 0.5, 0.25])
     value, gradient = jax.value_and_grad(loss)(np.full(3, 7.0), np.full(2, 7.0), num_fakes=2)
