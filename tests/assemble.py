@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+import gpulosses
 from gpulosses._core.compat import pads_sum
 from gpulosses._core.dispatch import CannotRun
 from gpulosses._kernel_cases import CASES
@@ -91,9 +92,20 @@ def check_padded_sums():
         assert (" pad(" in jax.jit(jax.numpy.sum).lower(x).compile().as_text()) == pads_sum(size)
 
 
+def check_slices_are_copied():
+    """A pointer into the longer array would not be aligned, which fails only on a card."""
+    sharding = jax.sharding.SingleDeviceSharding(*devices_like(kernels.H100, 1))
+    x = jax.ShapeDtypeStruct((2**20 + 1,), np.float32, sharding=sharding)
+    loss = functools.partial(gpulosses.log_cosh, reduction="mean", implementation="mosaic")
+    with kernels.compiled_for(kernels.H100):
+        text = jax.jit(lambda x: loss(x[1:], x[:-1])).lower(x).compile().as_text()
+    assert "mosaic_gpu" in text and "dynamic_slice_fusion" not in text
+
+
 def report(card, pattern):
     if card == kernels.H100:
         check_padded_sums()
+        check_slices_are_copied()
     for case in CASES:
         if re.search(pattern, case.name):
             cells = [on_one_card(case, card)]

@@ -49,8 +49,9 @@ def launch(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
     )
-    # XLA fails to compile a kernel whose result feeds an aligned `dynamic_update_slice`.
-    return lambda *arrays: materialize(kernel(*arrays))
+    # XLA would pass `x[1:]` as a pointer into x, which a kernel refuses unless it is aligned. And
+    # it fails to compile a kernel whose result feeds an aligned `dynamic_update_slice`.
+    return lambda *arrays: materialize(kernel(*map(materialize, arrays)))
 
 
 def f32_array(*shape: int) -> jax.ShapeDtypeStruct:

@@ -3,6 +3,7 @@
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 from gpulosses import check
@@ -23,6 +24,15 @@ def test_forms_without_tma_against_float64(case, mosaic, monkeypatch):
     inputs = case.inputs(quick=not kernels.ON_HOPPER)
     with kernels.compiled_for(kernels.A100):
         ours = jax.jit(case.step(mosaic))(*inputs)
+    assert_close(ours, in_float64(case.step("xla"), *inputs), case.tolerance)
+
+
+@kernels.on_gpu
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_inputs_may_be_slices_at_any_offset(case):
+    inputs = case.inputs(quick=True)
+    longer = [np.concatenate([x[:1], x]) for x in inputs]
+    ours = jax.jit(lambda *arrays: case.step("mosaic")(*(x[1:] for x in arrays)))(*longer)
     assert_close(ours, in_float64(case.step("xla"), *inputs), case.tolerance)
 
 

@@ -67,7 +67,7 @@ def test_falls_back_or_says_why(kernel_support):
                 kernels.count(mosaic_loss, *args)
 
 
-@pytest.mark.parametrize("shape", [(10**6, 10, 1, 1), (64, 10, 100, 49152)], ids=str)
+@pytest.mark.parametrize("shape", [(10**6, 10, 1, 1), (256, 10, 100, 49152)], ids=str)
 def test_xla_takes_the_shapes_that_it_is_faster_on(shape, kernel_support):
     assert kernels.count(sliced, *abstract(*shape)) == 0
     assert kernels.count(mosaic_loss, *abstract(*shape)) == 2
