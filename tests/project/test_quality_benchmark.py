@@ -56,4 +56,4 @@ def test_manual_shows_the_saved_results():
     saved = map(report.load, ROOT.glob("benchmarks/saved/quality/*.json"))
     tables = [report.table(rows) for results in saved for rows in results["suites"].values()]
     manual = (ROOT / "docs/quality.md").read_text("utf-8")
-    assert len(tables) == 4 and all(table in manual for table in tables)
+    assert len(tables) == 6 and all(table in manual for table in tables)
