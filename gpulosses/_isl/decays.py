@@ -1,5 +1,7 @@
 """Sums of exponentially decaying weights over sorted points, in linear time."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +12,20 @@ from gpulosses._core.compat import custom_jvp
 
 Points = Float[Array, " points"]
 Scalar = Float[Array, ""]
+Comparison = Callable[[Array, Array], Array]
 
 _CHUNK = 4
 
 
 def decayed_sums_at(
-    positions: Points, weights: Points, scale: Scalar, targets: Float[Array, " targets"]
+    is_below: Comparison,
+    positions: Points,
+    weights: Points,
+    scale: Scalar,
+    targets: Float[Array, " targets"],
 ) -> tuple[Array, Array, Array]:
     """How many points are below each target, and `decayed_sums` there over those and the rest."""
-    count, sums = _count_below(positions, targets), []
+    count, sums = _count_below(is_below, positions, targets), []
     sides = zip((-1, 1), (count - 1, count), decayed_sums(positions, weights, scale), strict=True)
     for sign, neighbours, totals in sides:
         nearest = jnp.clip(neighbours, 0, len(positions) - 1)
@@ -28,15 +35,15 @@ def decayed_sums_at(
     return count, *sums
 
 
-def _count_below(positions: Points, targets: Array) -> Array:
+def _count_below(is_below: Comparison, positions: Points, targets: Array) -> Array:
     """A search in quarters. XLA makes a kernel of each step, so it has half a bisection's."""
     positions, targets = lax.stop_gradient((positions, targets))
     count, candidates = jnp.zeros_like(targets, jnp.int32), len(positions) + 1
     while candidates > 1:
         ways = min(candidates, 4)
         step = candidates // ways
-        probes = (_take(positions, count + (i * step - 1)) < targets for i in range(1, ways))
-        count += step * sum(x.astype(jnp.int32) for x in probes)
+        probes = (_take(positions, count + (i * step - 1)) for i in range(1, ways))
+        count += step * sum(is_below(x, targets).astype(jnp.int32) for x in probes)
         candidates -= (ways - 1) * step
     return count
 

@@ -16,7 +16,7 @@ from gpulosses._core.autodiff import add_up, partial_jvp, perturbed, vary_togeth
 from gpulosses._core.compat import custom_jvp, linear_call
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
 from gpulosses._core.partitioning import Split
-from gpulosses._isl.decays import decayed_sums_at
+from gpulosses._isl.decays import Comparison, decayed_sums_at
 from gpulosses._isl.sorting import KEPT, Rows, has_32_bit_offsets, sort_rows, take_along_rows
 
 Scales = Float[Array, " directions"]
@@ -30,6 +30,7 @@ _ROWS = ("directions", None)
 class _Route(NamedTuple):
     implementation: Implementation
     is_sorted: bool
+    is_below: Comparison = jnp.less
 
 
 def cdf_and_survival(
@@ -71,9 +72,11 @@ def _jvp(route: _Route, primals: Any, tangents: Any) -> Any:
     def at_targets(weights: Rows, sources: Rows, targets: Rows, scales: Scales) -> Rows:
         return _sums(route, sources, targets, scales, weights)[0]
 
-    # The Laplace kernel is symmetric, so the transpose only swaps the two samples.
+    # The Laplace kernel is symmetric, so the transpose only swaps the two samples. A tie must stay
+    # on the same side, which second derivatives can tell.
     def at_sources(weights: Rows, sources: Rows, targets: Rows, scales: Scales) -> Rows:
-        return at_targets(weights, targets, sources, scales) * (targets.shape[1] / sources.shape[1])
+        swapped = route._replace(is_below=jnp.less_equal), targets, sources
+        return _sums(*swapped, scales, weights)[0] * (targets.shape[1] / sources.shape[1])
 
     terms = []
     if 0 in changes:
@@ -107,7 +110,7 @@ def _reference(
     if not route.is_sorted:
         sources, order = sort_rows(sources, "xla")
         weights = take_along_rows(weights, order) if given else weights
-    sums = jax.vmap(decayed_sums_at)(sources, weights, scales, targets)
+    sums = jax.vmap(functools.partial(decayed_sums_at, route.is_below))(sources, weights, scales, targets)
     return masses(*sums, sources.shape[1], sources.shape[1])[: 1 if given else 3]
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from gpulosses._core import collectives
 from gpulosses._core.arguments import compute_dtype
-from gpulosses._core.autodiff import straight_through
+from gpulosses._core.autodiff import straight_through, vary_together
 from gpulosses._core.numerics import ceil_div
 from gpulosses._core.sharding import gathered
 from gpulosses._isl.directions import in_blocks
@@ -108,7 +108,7 @@ class Slices:
             return fake.T, real.T
         precision = "highest" if fake.shape[1] <= MAX_ELEMENTWISE_DIM else None
         product = functools.partial(jnp.einsum, "ld,nd->ln", precision=precision)
-        samples = [x - self._centre[None] for x in (fake, real)]
+        samples = vary_together([x - self._centre[None] for x in (fake, real)])
         # One product rounds equal samples equally. Only the derivatives come from two, so that a
         # sample which is not differentiated costs the backward pass nothing.
         both = product(*lax.stop_gradient((directions, jnp.concatenate(samples))))

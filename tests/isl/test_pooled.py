@@ -95,6 +95,33 @@ def test_hazard(hazard, backend):
     check(fake, real, directions, np.float32(temperature), implementation=backend)
 
 
+def test_hessian_at_a_tie_is_the_limit_from_one_side():
+    hessian = jax.jit(jax.hessian(lambda x: loss(x[:2], x[2:], temperature=0.5, num_fakes=3)))
+    assert_close(hessian(np.float32([0, 1, 0, 2])), hessian(np.float32([1e-6, 1, 0, 2])))
+
+
+def test_a_huge_temperature_is_a_coin_toss(backend):
+    fake, real, _ = samples(5, 4, 1, 1)
+    value = loss(1e35 * fake, 1e35 * real, temperature=2e38, num_fakes=2, implementation=backend)
+    np.testing.assert_allclose(value, 1 / 24, rtol=0.01)
+
+
+@pytest.mark.parametrize("specs", [(jax.P(), jax.P("x")), (jax.P("x"), jax.P())])
+def test_one_sample_sharded_and_the_other_replicated(specs):
+    fake, real, directions = samples(8, 8, 3, 2)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",))
+
+    def own(fake, real):
+        return jax.lax.psum(pooled(fake, real, directions), "x")
+
+    def in_turn(*both):
+        halves = (jnp.split(x, 2) if spec else [x, x] for x, spec in zip(both, specs, strict=True))
+        return sum(pooled(*pair, directions) for pair in zip(*halves, strict=True))
+
+    sharded = jax.shard_map(own, mesh=mesh, in_specs=specs, out_specs=jax.P())
+    assert_close(with_gradients(sharded, 2)(fake, real), with_gradients(in_turn, 2)(fake, real))
+
+
 def test_offset_survives_low_precision_products():
     fake, real, directions = samples(130, 77, 5, 9)
     args = fake + 1e5, real + 1e5, directions

@@ -65,9 +65,9 @@ def sums(
     results = [f32_array(targets.size)] * (1 if weights else 3)
     buffers = [row.buffer(jnp.float32)] * 3 + [plgpu.SMEM((2 * WARPGROUP,), jnp.float32)]
     kernel = launch(body, "laplace_sums", results, count * num_splits, buffers=buffers)
-    flat = kernel(
-        targets.ravel(), -math.log2(math.e) / scales, *map(jnp.ravel, (sources, *weights))
-    )
+    # A rate of 0 would give NaN at the infinite distance to the padding.
+    rates = -jnp.maximum(math.log2(math.e) / scales, np.finfo(np.float32).tiny)
+    flat = kernel(targets.ravel(), rates, *map(jnp.ravel, (sources, *weights)))
     return [x.reshape(targets.shape) for x in flat]
 
 
