@@ -58,8 +58,10 @@ from gpulosses._isl.hard_ranks import RankTest, adaptive_num_fakes, rank_test
 from gpulosses._isl.tails import hill_estimator, pareto_noise
 from gpulosses._isl.two_samples import rank_divergence, sliced_wasserstein_distance
 from gpulosses._linear.api import linear_softmax_cross_entropy
+from gpulosses._spectral.convolutions import convolution_norm_bound
+from gpulosses._spectral.lipschitz import lipschitz_bound
 from gpulosses._spectral.matrices import power_iteration, spectral_norm, spectral_normalize
-from gpulosses._spectral.operators import lipschitz_bound, operator_norm
+from gpulosses._spectral.operators import operator_norm
 
 if TYPE_CHECKING:
     from gpulosses import nn
@@ -74,6 +76,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_dice_loss",
     "convex_kl_divergence",
+    "convolution_norm_bound",
     "cosine_distance",
     "cosine_similarity",
     "cross_entropy",
@@ -141,9 +144,9 @@ for _module in (
 
 def __getattr__(name: str) -> Any:
     # Equinox uses JAX's internals as it is imported, so a new jax may break it. Only `nn`,
-    # `operator_norm` and `lipschitz_bound` need it.
-    if name == "nn":
-        return importlib.import_module("gpulosses.nn")
+    # `operator_norm` and `lipschitz_bound` need it. `nnx` needs Flax, so it is not in `__all__`.
+    if name in ("nn", "nnx"):
+        return importlib.import_module(f"gpulosses.{name}")
     raise AttributeError(f"module 'gpulosses' has no attribute {name!r}")
 
 

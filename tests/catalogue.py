@@ -206,6 +206,12 @@ add(
     reference=_norm,
 )
 add(
+    "convolution_norm_bound",
+    SCORES,
+    call=lambda f, w: f(w[:, :, None], (5,)),
+    reference=_norm,
+)
+add(
     "lipschitz_bound",
     *(SCORES, OTHERS),
     call=lambda f, *weights: f(weights),

@@ -104,6 +104,7 @@ call("hill_estimator", X)
 call("spectral_norm", FRAMES, return_bounds=True)
 call("spectral_normalize", X)
 call("power_iteration", X, Y[0], num_steps=3)
+call("convolution_norm_bound", FRAMES, (9,), stride=2)
 call_through("lipschitz_bound", lambda *weights: g.lipschitz_bound(weights), X, Y.T)
 call_through("operator_norm", lambda w: g.operator_norm(lambda x: w @ x, Y[0], key=KEY), X)
 call_through("explain", lambda x: jnp.array([g.explain(g.l2_loss, x)[0].backend == "xla"]), X)
@@ -140,8 +141,8 @@ def _flatten(tree):
 
 def signatures():
     """The name, kind and default of each parameter of each public callable."""
-    layers = [f"nn.{name}" for name in g.nn.__all__]
-    methods = ["nn.SpectralNorm.__call__", "nn.SpectralNorm.normalized"]
+    layers = [f"{module}.{name}" for module in ("nn", "nnx") for name in getattr(g, module).__all__]
+    methods = [f"{layer}.{method}" for layer in layers for method in ("__call__", "normalized")]
     names = [
         name for name in (*g.__all__, *layers, *methods) if name not in ("nn", "BroadcastWarning")
     ]

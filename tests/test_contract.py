@@ -30,7 +30,7 @@ FOLLOW_PRECISION = ("linear_softmax_cross_entropy", "ntxent")
 # Their number of steps depends on the length of the first axis.
 NEED_STATIC_SHAPES = (
     *("pooled_invariant_statistical_loss", "rank_divergence", "sliced_wasserstein_distance"),
-    *("hill_estimator", "lipschitz_bound"),
+    *("hill_estimator", "convolution_norm_bound", "lipschitz_bound"),
 )
 
 every_loss = pytest.mark.parametrize("name", LOSSES)

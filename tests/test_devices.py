@@ -23,7 +23,7 @@ from tests.platforms import as_on_a_gpu
 from tests.test_contract import MASKED_BY_ENTRY
 
 # These compare or sort all the samples, or their first axis is not a batch.
-GATHERS = ("pooled", "rank_div", "sliced_w", "ntxent", "hill", "operator_norm", "lipschitz_bound")
+GATHERS = ("pooled", "rank_div", "sliced_w", "ntxent", "hill", "operator", "convol", "lipschitz")
 BATCH = 64
 sliced = gpulosses.sliced_invariant_statistical_loss
 pooled = gpulosses.pooled_invariant_statistical_loss
@@ -102,7 +102,7 @@ def test_every_reduced_loss_takes_axis_name():
         return entry.name in PER_EXAMPLE or shape == ()
 
     without = catalogue.where(lambda entry: is_reduced(entry) and not entry.takes("axis_name"))
-    assert without == ["operator_norm", "lipschitz_bound"]
+    assert without == ["operator_norm", "convolution_norm_bound", "lipschitz_bound"]
 
 
 @pytest.mark.parametrize("name", catalogue.where(lambda entry: entry.takes("implementation")))

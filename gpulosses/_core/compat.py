@@ -149,39 +149,6 @@ def hoist_constants(function: Callable[[Array], Array], x: Array) -> tuple[Any, 
     return lambda *arrays: eval_jaxpr(traced.jaxpr, arrays[:-1], arrays[-1])[0], constants
 
 
-def interpret(
-    function: Callable[..., Any],
-    types: Sequence[jax.ShapeDtypeStruct],
-    args: Sequence[Array],
-    apply: Callable[..., Array],
-) -> Any:
-    """Traces `function` on `types`, and runs it on `args` by `apply(primitive, params, inputs)`.
-
-    Steps that no result depends on are left out.
-    """
-    from jax.extend.core import Literal, jaxprs_in_params
-    from jax.interpreters.partial_eval import dce_jaxpr
-
-    def run(jaxpr: Any, args: Sequence[Array]) -> list[Array]:
-        values = dict(zip(jaxpr.invars, args, strict=True))
-
-        def read(x: Any) -> Array:
-            dtype = x.aval.dtype
-            return jnp.asarray(x.val, dtype) if isinstance(x, Literal) else values[x]
-
-        for step in jaxpr.eqns:
-            inputs = list(map(read, step.invars))
-            if step.primitive.name in ("jit", "custom_jvp_call", "remat2"):
-                outputs = run(next(jaxprs_in_params(step.params)), inputs)
-            else:
-                outputs = [apply(step.primitive, step.params, inputs)]
-            values.update(zip(step.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    traced = jax.make_jaxpr(function)(*types).jaxpr
-    return run(dce_jaxpr(traced, [True] * len(traced.outvars), instantiate=True)[0], args)
-
-
 def in_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
     """Sets `mesh` unless one is set. Without that, JAX cannot transpose some sharded operations."""
     if mesh is None or not jax.sharding.get_abstract_mesh().empty:

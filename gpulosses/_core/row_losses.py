@@ -16,9 +16,9 @@ from gpulosses._core.arguments import static_shape
 from gpulosses._core.autodiff import partial_by_position
 from gpulosses._core.axes import RowReducer
 from gpulosses._core.collectives import AxisName
-from gpulosses._core.compat import interpret
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only, has_entries
 from gpulosses._core.early_gradients import Positions, with_early_gradients
+from gpulosses._core.jaxprs import interpret
 from gpulosses._core.partitioning import Coupling, Split, numbered
 from gpulosses._core.sharding import broadcast_like
 

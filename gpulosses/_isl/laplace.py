@@ -110,7 +110,9 @@ def _reference(
     if not route.is_sorted:
         sources, order = sort_rows(sources, "xla")
         weights = take_along_rows(weights, order) if given else weights
-    sums = jax.vmap(functools.partial(decayed_sums_at, route.is_below))(sources, weights, scales, targets)
+    sums = jax.vmap(functools.partial(decayed_sums_at, route.is_below))(
+        sources, weights, scales, targets
+    )
     return masses(*sums, sources.shape[1], sources.shape[1])[: 1 if given else 3]
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gpulosses._core.compat import interpret
+from gpulosses._core.jaxprs import interpret
 from gpulosses._core.numerics import ceil_div, log1p_fraction
 from gpulosses._mosaic import WARPGROUP, intrinsics
 from gpulosses._mosaic.registers import Fragment, PerThread

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from gpulosses._core.compat import interpret
+from gpulosses._core.jaxprs import interpret
 from gpulosses._mosaic import intrinsics
 from gpulosses._mosaic.registers import precise_exp, zeros
 

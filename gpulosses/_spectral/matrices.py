@@ -77,6 +77,9 @@ def spectral_normalize(
     The result is `matrix / spectral_norm(matrix)`. A matrix of zeros is divided by 1, so that it
     can be trained.
 
+    It is not for a convolution's kernel, which it would read as a batch of matrices. Wrap the layer
+    in `nn.RunningSpectralNorm`, or divide the kernel by `convolution_norm_bound`.
+
     Args:
         matrix: real or complex, of shape `(..., m, n)`. Leading axes are a batch.
         implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from jax import P
 
-from gpulosses._core import compat
+from gpulosses._core import compat, jaxprs
 from gpulosses._core.autodiff import with_derivatives
 from tests import kernels
 from tests.compare import in_a_scan
@@ -146,7 +146,7 @@ def test_interpret():
         return (jax.lax.cos_p if primitive is jax.lax.sin_p else primitive).bind(*inputs, **params)
 
     nested = jax.jit(lambda x: 2 * with_derivatives(jnp.cos)(jnp.sin)(x))
-    results = compat.interpret(nested, [jax.ShapeDtypeStruct((), "float32")], [jnp.zeros(3)], apply)
+    results = jaxprs.interpret(nested, [jax.ShapeDtypeStruct((), "float32")], [jnp.zeros(3)], apply)
     np.testing.assert_array_equal(results, [[2, 2, 2]])
 
 

@@ -84,7 +84,7 @@ def test_slow_contender_is_reported():
 
 def test_every_public_loss_has_an_everyday_case():
     helpers = {"hill_estimator", "rank_density", "rank_histogram", "smooth_labels"}
-    of_models = {"lipschitz_bound", "operator_norm"}
+    of_models = {"convolution_norm_bound", "lipschitz_bound", "operator_norm"}
     losses = set(gpulosses.__all__) - NOT_LOSSES - helpers - of_models
     assert losses <= {case.name.split()[0] for case in everyday.cases(quick=False)}
 

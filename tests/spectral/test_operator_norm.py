@@ -1,25 +1,20 @@
-"""`operator_norm`, and what is built on it: `lipschitz_bound` and `nn.SpectralNorm`."""
-
-import io
-from pathlib import Path
+"""The norms of linear functions, and the bound on that of a convolution."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from gpulosses import lipschitz_bound, nn, operator_norm
+from gpulosses import convolution_norm_bound, operator_norm
 from tests.compare import assert_close
 from tests.spectral.matrices import gaussian, true_gradient, true_norm
 from tests.spectral.test_spectral_norm import curvature, true_curvature
 
 pytestmark = pytest.mark.across_versions
 
-DATA = Path(__file__).parents[1] / "data"
 KEY = jax.random.key(0)
 IMAGE = gaussian(2, 9, 8)
 
@@ -121,111 +116,66 @@ def test_bad_example_is_refused(example):
         operator_norm(lambda x: x, example, key=KEY)
 
 
-def test_bound_of_matrices():
-    model = eqx.nn.MLP(3, 2, 5, 3, key=KEY)
-    weights = [layer.weight for layer in model.layers]
-    product = np.prod([true_norm(weight) for weight in weights])
-    bound, gradient = eqx.filter_value_and_grad(lipschitz_bound)(model)
-    assert_close(bound, product, 1e-6)
-    assert_close(
-        [layer.weight for layer in gradient.layers],
-        [product / true_norm(weight) * true_gradient(weight) for weight in weights],
+def convolution(weight, stride, dilation, padding):
+    return lambda x: jax.lax.conv_general_dilated(
+        x[None], weight, stride, padding, rhs_dilation=dilation
     )
-    tree = {"kernel": np.asarray(weights[0], float), "bias": np.zeros((1, 5)), "steps": 3}
-    assert_close(lipschitz_bound(tree), true_norm(weights[0]), 1e-6)
-    pool, spike = (
-        eqx.nn.MaxPool2d(3),
-        np.pad(np.ones((1, 1, 1), np.float32), [(0, 0), (2, 2), (2, 2)]),
-    )
-    assert_close(lipschitz_bound(pool), true_norm(dense(pool, spike)), 1e-6)
 
 
-def test_bound_of_a_convolutional_model():
-    first, second = eqx.nn.Conv2d(2, 3, 3, stride=2, key=KEY), eqx.nn.Conv2d(3, 1, 2, key=KEY)
-    head = nn.SpectralNorm(eqx.nn.Linear(6, 2, key=KEY))
-    steep, flatten = eqx.nn.Lambda(eqx.nn.PReLU(-2.0)), eqx.nn.Lambda(jnp.ravel)
-    model = eqx.nn.Sequential([first, steep, second, flatten, head])
-    expected = 2 * true_norm(dense(first, IMAGE)) * true_norm(dense(second, first(IMAGE)))
-    assert_close(lipschitz_bound(model, IMAGE, key=KEY), expected, 1e-5)
-    with pytest.raises(ValueError, match=r"`model.layers\[0\]` is a convolution.*`example_input`"):
-        lipschitz_bound(model)
-    with pytest.raises(ValueError, match="never called"):
-        lipschitz_bound(eqx.Partial(lambda unused, x: x, first), IMAGE, key=KEY)
+@pytest.mark.parametrize("seed", range(8))
+def test_convolution_bound_holds_for_any_geometry(seed):
+    rng, dtype = np.random.default_rng(seed), "complex64" if seed == 0 else "float32"
+    window, stride, dilation, extra = rng.integers(1, 5, (4, 1 + seed % 2)).tolist()
+    sizes = [k * d + more for k, d, more in zip(window, dilation, extra, strict=True)]
+    weight = gaussian(*rng.integers(1, 4, 2), *window, dtype=dtype)
+    x, norms = np.zeros((weight.shape[1], *sizes), dtype), []
+    for left in 16, 17, 18:  # Full padding, at which the norm is largest, in several phases.
+        function = convolution(weight, stride, dilation, [(left, 16)] * len(sizes))
+        norms.append(
+            true_norm(
+                jax.vmap(function)(np.eye(x.size, dtype=dtype).reshape(-1, *x.shape)).reshape(
+                    x.size, -1
+                )
+            )
+        )
+    bound = convolution_norm_bound(weight, sizes, stride=stride, dilation=dilation)
+    assert max(norms) <= bound <= 1.3 * max(norms)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_convolution_bound_is_tight_on_images(stride, padding):
+    weight, x = gaussian(6, 4, 3, 3), np.zeros((4, 32, 32), np.float32)
+    norm = operator_norm(convolution(weight, [stride] * 2, None, padding), x, key=KEY)
+    assert 1 <= convolution_norm_bound(weight, (32, 32), stride=stride) / norm <= 1.02
+
+
+def test_convolution_bound_covers_the_frequencies_that_it_skips():
+    """The response of two taps peaks at the sum of their sizes, at a frequency set by the phase."""
+    weights = np.exp(1j * np.outer(np.linspace(0, 0.3, 50), [0, 1])).astype("complex64")
+    bounds = jax.vmap(lambda w: convolution_norm_bound(w[None, None], (10**6,)))(weights)
+    assert 2 <= bounds.min() <= bounds.max() <= 2.005
+
+
+def test_convolution_bound_at_any_scale():
+    both = jax.value_and_grad(lambda weight: convolution_norm_bound(weight, (5, 6), stride=2))
+    weight = gaussian(2, 3, 3, 3)
+    value, gradient = both(weight)
+    for scale in np.float32([1e-30, 1e30]):
+        assert_close(both(scale * weight), (scale * value, gradient))
+    assert_close(both(0 * weight), (0, 0 * weight))
+    assert all(np.isnan(x).all() for x in both(np.nan * weight))
 
 
 @pytest.mark.parametrize(
-    ("make", "reason"),
+    ("shape", "sizes", "options", "message"),
     [
-        (lambda: {"kernel": np.ones((3, 3, 2, 2))}, "understate"),
-        (lambda: [eqx.nn.LayerNorm(3)], "LayerNorm.*depends on the input"),
-        (lambda: eqx.nn.MultiheadAttention(1, 2, key=KEY), "multiplies inputs"),
-        (lambda: [np.ones((2, 2), bool)], "dtype bool"),
-        (lambda: [np.ones(3)], "no matrix"),
+        ((2, 3), (), {}, "out, in"),
+        ((2, 3, 3, 3), (3, 8, 8), {}, "one size for each"),
+        ((2, 3, 3), (8,), {"stride": (1, 1)}, "window has 1 axes"),
+        ((2, 3, 3), (8,), {"dilation": 0}, "positive"),
     ],
 )
-def test_bound_is_refused_with_the_reason(make, reason):
-    with pytest.raises(ValueError, match=reason):
-        lipschitz_bound(make())
-
-
-LAYERS = {
-    "linear": (lambda key, **kw: eqx.nn.Linear(8, 3, key=key, **kw), IMAGE[0, 0]),
-    "convolution": (lambda key, **kw: eqx.nn.Conv2d(2, 3, 3, 2, 1, key=key, **kw), IMAGE),
-}
-
-
-@pytest.mark.parametrize(("make", "x"), LAYERS.values(), ids=LAYERS)
-def test_layer_is_right_from_the_first_call(make, x):
-    plain = make(KEY)
-    layer, batch = nn.SpectralNorm(plain, key=KEY), np.stack([x, 2 * x])
-    expected = with_weight(plain, plain.weight / np.float32(true_norm(dense(plain, x))))
-    for mode in layer, eqx.nn.inference_mode(layer):
-        assert_close(jax.vmap(mode)(batch), jax.vmap(expected)(batch), 1e-5)
-    half = nn.SpectralNorm(make(KEY, dtype=jnp.bfloat16), key=KEY)
-    assert jax.eval_shape(lambda x: half(x), x.astype(jnp.bfloat16)).dtype == jnp.bfloat16
-
-
-@pytest.mark.parametrize(("make", "x"), LAYERS.values(), ids=LAYERS)
-def test_layer_trains_from_zero_weights(make, x):
-    layer = nn.SpectralNorm(with_weight(make(KEY), 0 * make(KEY).weight), key=KEY)
-    gradient = eqx.filter_jit(eqx.filter_grad(lambda layer: jnp.sum((layer(x) - 1) ** 2)))
-    for _ in range(2):
-        layer = eqx.apply_updates(layer, jax.tree.map(lambda g: -0.01 * g, gradient(layer)))
-        assert_close(true_norm(dense(layer.normalized(x), x)), 1, 1e-5)
-
-
-def saved_model(key):
-    """The model in `data/spectral_norm_of_format_1.eqx`. With two steps, its seed matters."""
-    convolution, linear = (make(key) for make, _ in reversed(LAYERS.values()))
-    return [nn.SpectralNorm(convolution, key=key, num_steps=2), nn.SpectralNorm(linear)]
-
-
-@pytest.mark.parametrize("build", [lambda f, key: f(key), eqx.filter_eval_shape])
-def test_checkpoint_of_format_1_opens_whole(build):
-    """The file ends with that release's outputs."""
-    like = build(saved_model, jax.random.key(1)), [jnp.zeros((3, 5, 4)), jnp.zeros(3)]
-    model, outputs = eqx.tree_deserialise_leaves(DATA / "spectral_norm_of_format_1.eqx", like)
-    assert_close([model[0](IMAGE), model[1](IMAGE[0, 0])], outputs, 1e-5)
-    saved = io.BytesIO()
-    eqx.tree_serialise_leaves(saved, model)
-    assert eqx.tree_equal(eqx.tree_deserialise_leaves(io.BytesIO(saved.getvalue()), like[0]), model)
-
-
-def test_layer_trains_in_the_usual_loops():
-    def loss(model):
-        return jnp.mean((model(IMAGE) - 1) ** 2)
-
-    model, optimiser = saved_model(KEY)[0], optax.adamw(0.01)
-    gradient = eqx.filter_jit(eqx.filter_grad(loss))(model)
-    parameters = eqx.filter(model, eqx.is_array)
-    with jax.numpy_dtype_promotion("standard"):
-        updates, _ = optimiser.update(gradient, optimiser.init(parameters), parameters)
-    assert loss(eqx.apply_updates(model, updates)) < loss(model)
-    assert_close(jax.grad(loss)(model).layer.bias, gradient.layer.bias)
-
-
-def test_bad_layers():
-    with pytest.raises(ValueError, match="not a MLP"):
-        nn.SpectralNorm(eqx.nn.MLP(2, 2, 2, 1, key=KEY))
-    with pytest.raises(ValueError, match="needs `key`"):
-        nn.SpectralNorm(eqx.nn.Conv1d(1, 1, 1, key=KEY))
+def test_convolution_bound_refuses_bad_shapes(shape, sizes, options, message):
+    with pytest.raises(ValueError, match=message):
+        convolution_norm_bound(np.ones(shape), sizes, **options)

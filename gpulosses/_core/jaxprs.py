@@ -1,0 +1,167 @@
+"""Running a traced function step by step. Like `compat`, it imports JAX's internals late."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+
+def interpret(
+    function: Callable[..., Any],
+    types: Sequence[jax.ShapeDtypeStruct],
+    args: Sequence[Array],
+    apply: Callable[..., Array],
+) -> Any:
+    """Traces `function` on `types`, and runs it on `args` by `apply(primitive, params, inputs)`.
+
+    Steps that no result depends on are left out.
+    """
+    from jax.extend.core import Literal, jaxprs_in_params
+    from jax.interpreters.partial_eval import dce_jaxpr
+
+    def run(jaxpr: Any, args: Sequence[Array]) -> list[Array]:
+        values = dict(zip(jaxpr.invars, args, strict=True))
+
+        def read(x: Any) -> Array:
+            dtype = x.aval.dtype
+            return jnp.asarray(x.val, dtype) if isinstance(x, Literal) else values[x]
+
+        for step in jaxpr.eqns:
+            inputs = list(map(read, step.invars))
+            if step.primitive.name in ("jit", "custom_jvp_call", "remat2"):
+                outputs = run(next(jaxprs_in_params(step.params)), inputs)
+            else:
+                outputs = [apply(step.primitive, step.params, inputs)]
+            values.update(zip(step.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    traced = jax.make_jaxpr(function)(*types).jaxpr
+    return run(dce_jaxpr(traced, [True] * len(traced.outvars), instantiate=True)[0], args)
+
+
+class Step(NamedTuple):
+    """One call of a primitive in a traced function.
+
+    Attributes:
+        results: the shapes and dtypes of its outputs.
+        place: the scopes around it and the line that it comes from, for a message.
+        run: from its inputs to a list of its outputs.
+    """
+
+    name: str
+    params: dict[str, Any]
+    results: list[Any]
+    place: str
+    run: Callable[..., list[Array]]
+
+
+def follow(
+    function: Callable[..., Any], args: Sequence[Any], kind: type, apply: Callable[..., list[Any]]
+) -> list[Any]:
+    """Runs `function` on stand-ins of a `kind`, which have a `shape` and a `dtype`.
+
+    A step that uses one goes to `apply(step, inputs)`, and any other runs as usual. Calls are
+    inlined, scans unrolled, and a `cond` becomes a `select_n`. A number that is known while tracing
+    stays a NumPy array, even when it is broadcast. Returns the leaves of the result.
+    """
+    from jax.core import eval_jaxpr
+    from jax.extend.core import Literal
+    from jax.extend.source_info_util import summarize
+
+    def trace(function: Callable[..., Any], args: Sequence[Any], scope: str) -> list[Any]:
+        own = {i: x for i, x in enumerate(args) if isinstance(x, kind)}
+        types = {i: jax.ShapeDtypeStruct(x.shape, x.dtype) for i, x in own.items()}
+        traced = jax.make_jaxpr(lambda own: function(*(own.get(*x) for x in enumerate(args))))
+        return run(traced(types), list(own.values()), scope)
+
+    def run(closed: Any, args: Sequence[Any], scope: str) -> list[Any]:
+        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", [])
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def read(x: Any) -> Any:
+            if not isinstance(x, Literal):
+                return values[x]
+            return x.val if isinstance(x.val, jax.Array) else np.asarray(x.val, x.aval.dtype)
+
+        for step in jaxpr.eqns:
+            inputs, name, params = list(map(read, step.invars)), step.primitive.name, step.params
+            inner = "/".join(filter(None, [scope, str(step.source_info.name_stack)]))
+            if not any(isinstance(x, kind) for x in inputs):
+                outputs = evaluate(jaxpr, step, inputs)
+            elif name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
+                body = params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+                outputs = run(body, inputs, f"{inner}/{params.get('name', '')}".strip("/"))
+            elif name == "scan":
+                outputs = trace(functools.partial(_unrolled, step), inputs, inner)
+            elif name == "cond":
+                outputs = trace(functools.partial(_every_branch, step), inputs, inner)
+            else:
+                place = ", ".join(filter(None, [inner, summarize(step.source_info)]))
+                results, bind = [x.aval for x in step.outvars], functools.partial(_bind, step)
+                outputs = apply(Step(name, params, results, place, bind), inputs)
+            values.update(zip(step.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def evaluate(jaxpr: Any, step: Any, inputs: list[Any]) -> list[Any]:
+        if inputs and all(map(is_number, inputs)):
+            if step.primitive.name == "broadcast_in_dim":
+                return [np.broadcast_to(inputs[0].flat[0], step.params["shape"])]
+            if step.primitive.name in ("convert_element_type", "neg", "sqrt", "sub", "mul", "div"):
+                with jax.ensure_compile_time_eval():
+                    [number] = _bind(step, *(x.flat[0] for x in inputs))
+                return [np.broadcast_to(np.asarray(number), step.outvars[0].aval.shape)]
+        # As a program of one step, so that a custom derivative survives.
+        given = {
+            x: y for x, y in zip(step.invars, inputs, strict=True) if not isinstance(x, Literal)
+        }
+        parts = {"invars": list(given), "outvars": step.outvars, "effects": step.effects}
+        return eval_jaxpr(
+            type(jaxpr)([], eqns=[step], **parts, debug_info=unnamed), [], *given.values()
+        )
+
+    unnamed = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
+    return trace(function, args, "")
+
+
+def is_number(x: Any) -> bool:
+    """Whether a value from `follow` is one number that is known while tracing, of any shape."""
+    return isinstance(x, np.ndarray) and x.size > 0 and (x.size == 1 or not any(x.strides))
+
+
+def _bind(step: Any, *inputs: Any) -> list[Array]:
+    outputs = step.primitive.bind(*inputs, **step.params)
+    return list(outputs) if step.primitive.multiple_results else [outputs]
+
+
+def _unrolled(scan: Any, *inputs: Array) -> list[Array]:
+    """What is scanned over or stacked has one axis more outside the body. It comes last."""
+    from jax.extend.core import jaxpr_as_fun
+
+    body, order = scan.params["jaxpr"], -1 if scan.params["reverse"] else 1
+    num_whole = sum(x.ndim == y.ndim for x, y in zip(inputs, body.in_avals, strict=True))
+    num_carried = sum(
+        x.aval.ndim == y.ndim for x, y in zip(scan.outvars, body.out_avals, strict=True)
+    )
+    constants, carry = (
+        inputs[: num_whole - num_carried],
+        inputs[num_whole - num_carried : num_whole],
+    )
+    rows = []
+    for index in range(scan.params["length"])[::order]:
+        outputs = jaxpr_as_fun(body)(*constants, *carry, *(x[index] for x in inputs[num_whole:]))
+        carry = outputs[:num_carried]
+        rows.append(outputs[num_carried:])
+    empty = [jnp.zeros(x.aval.shape, x.aval.dtype) for x in scan.outvars[num_carried:] if not rows]
+    return [*carry, *empty, *map(jnp.stack, zip(*rows[::order], strict=True))]
+
+
+def _every_branch(cond: Any, index: Array, *inputs: Array) -> list[Array]:
+    from jax.extend.core import jaxpr_as_fun
+
+    results = (jaxpr_as_fun(branch)(*inputs) for branch in cond.params["branches"])
+    return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
