@@ -11,11 +11,12 @@ from jax import lax
 from scipy.sparse.linalg import LinearOperator, svds
 
 import gpulosses
+from benchmarks import discriminator
 from benchmarks.case import OURS, Case, Contender, Point
 from benchmarks.floor import Work
 
 TITLE = "Spectral norms"
-_SIZES = [(16, 16), (300, 200), (1024, 1024), (4096, 4096)]
+_SIZES = [(16, 16), (300, 200), (512, 512), (1024, 1024), (4096, 4096)]
 _KERNEL, _IMAGE = (64, 64, 3, 3), (1, 64, 32, 32)
 
 
@@ -35,6 +36,7 @@ def cases(quick: bool) -> list[Case]:
     lanczos = rough("operator_norm", "jax", _lanczos)
     iteration = (
         Contender(OURS, "jax", _our_iteration, is_peer=False),
+        Contender("10 naive steps", "jax", functools.partial(naive_steps, 10, True)),
         rough("through the loop", "jax", functools.partial(naive_steps, 10, False)),
     )
     return [
@@ -54,6 +56,15 @@ def cases(quick: bool) -> list[Case]:
             tolerance=0,
             truth=_convolution_truth,
         ),
+        Case(
+            "convolution_norm_bound 3x3 convolution of 64x32x32",
+            functools.partial(_inputs, _KERNEL),
+            (Contender(OURS, "jax", _convolution_bound, is_peer=False),),
+            Work(memory_bytes=8 * math.prod(_KERNEL)),
+            tolerance=0,
+            truth=_convolution_truth,
+        ),
+        discriminator.case(),
     ]
 
 
@@ -104,6 +115,10 @@ def _convolution(num_steps: int, kernel: Any, _: Any) -> Any:
 
     image = jnp.zeros(_IMAGE)
     return gpulosses.operator_norm(linear, image, key=jax.random.key(0), num_steps=num_steps)
+
+
+def _convolution_bound(kernel: Any, _: Any) -> Any:
+    return gpulosses.convolution_norm_bound(kernel, _IMAGE[2:])
 
 
 def _ours(matrix: Any, _: Any) -> Any:

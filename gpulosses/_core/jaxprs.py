@@ -69,68 +69,67 @@ def follow(
     inlined, scans unrolled, and a `cond` becomes a `select_n`. A number that is known while tracing
     stays a NumPy array, even when it is broadcast. Returns the leaves of the result.
     """
-    from jax.core import eval_jaxpr
-    from jax.extend.core import Literal
     from jax.extend.source_info_util import summarize
 
-    def trace(function: Callable[..., Any], args: Sequence[Any], scope: str) -> list[Any]:
-        own = {i: x for i, x in enumerate(args) if isinstance(x, kind)}
-        types = {i: jax.ShapeDtypeStruct(x.shape, x.dtype) for i, x in own.items()}
+    def trace(function: Any, types: Sequence[Any], args: Sequence[Any], scope: str) -> list[Any]:
+        own = [i for i, x in enumerate(args) if isinstance(x, kind)]
+        shapes = {i: jax.ShapeDtypeStruct(types[i].shape, types[i].dtype) for i in own}
         traced = jax.make_jaxpr(lambda own: function(*(own.get(*x) for x in enumerate(args))))
-        return run(traced(types), list(own.values()), scope)
+        return run(traced(shapes), [args[i] for i in own], scope)
 
     def run(closed: Any, args: Sequence[Any], scope: str) -> list[Any]:
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", [])
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-        def read(x: Any) -> Any:
-            if not isinstance(x, Literal):
-                return values[x]
-            return x.val if isinstance(x.val, jax.Array) else np.asarray(x.val, x.aval.dtype)
-
         for step in jaxpr.eqns:
-            inputs, name, params = list(map(read, step.invars)), step.primitive.name, step.params
-            inner = "/".join(filter(None, [scope, str(step.source_info.name_stack)]))
-            if not any(isinstance(x, kind) for x in inputs):
-                outputs = evaluate(jaxpr, step, inputs)
-            elif name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
-                body = params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
-                outputs = run(body, inputs, f"{inner}/{params.get('name', '')}".strip("/"))
-            elif name == "scan":
-                outputs = trace(functools.partial(_unrolled, step), inputs, inner)
-            elif name == "cond":
-                outputs = trace(functools.partial(_every_branch, step), inputs, inner)
+            inputs = [_read(values, x) for x in step.invars]
+            if any(isinstance(x, kind) for x in inputs):
+                outputs = enter(step, inputs, f"{scope}/{step.source_info.name_stack}".strip("/"))
             else:
-                place = ", ".join(filter(None, [inner, summarize(step.source_info)]))
-                results, bind = [x.aval for x in step.outvars], functools.partial(_bind, step)
-                outputs = apply(Step(name, params, results, place, bind), inputs)
+                outputs = _evaluate(jaxpr, step, inputs)
             values.update(zip(step.outvars, outputs, strict=True))
-        return list(map(read, jaxpr.outvars))
+        return [_read(values, x) for x in jaxpr.outvars]
 
-    def evaluate(jaxpr: Any, step: Any, inputs: list[Any]) -> list[Any]:
-        if inputs and all(map(is_number, inputs)):
-            if step.primitive.name == "broadcast_in_dim":
-                return [np.broadcast_to(inputs[0].flat[0], step.params["shape"])]
-            if step.primitive.name in ("convert_element_type", "neg", "sqrt", "sub", "mul", "div"):
-                with jax.ensure_compile_time_eval():
-                    [number] = _bind(step, *(x.flat[0] for x in inputs))
-                return [np.broadcast_to(np.asarray(number), step.outvars[0].aval.shape)]
-        # As a program of one step, so that a custom derivative survives.
-        given = {
-            x: y for x, y in zip(step.invars, inputs, strict=True) if not isinstance(x, Literal)
-        }
-        parts = {"invars": list(given), "outvars": step.outvars, "effects": step.effects}
-        return eval_jaxpr(
-            type(jaxpr)([], eqns=[step], **parts, debug_info=unnamed), [], *given.values()
-        )
+    def enter(step: Any, inputs: list[Any], scope: str) -> list[Any]:
+        name, params = step.primitive.name, step.params
+        if name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
+            body = params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
+            return run(body, inputs, f"{scope}/{params.get('name', '')}".strip("/"))
+        if written_out := {"scan": _unrolled, "cond": _every_branch}.get(name):
+            types = [x.aval for x in step.invars]
+            return trace(functools.partial(written_out, step), types, inputs, scope)
+        place = ", ".join(filter(None, [scope, summarize(step.source_info)]))
+        results, bind = [x.aval for x in step.outvars], functools.partial(_bind, step)
+        return apply(Step(name, params, results, place, bind), inputs)
 
-    unnamed = jax.make_jaxpr(lambda: None)().jaxpr.debug_info.with_unknown_names()
-    return trace(function, args, "")
+    return trace(function, args, args, "")
 
 
 def is_number(x: Any) -> bool:
     """Whether a value from `follow` is one number that is known while tracing, of any shape."""
     return isinstance(x, np.ndarray) and x.size > 0 and (x.size == 1 or not any(x.strides))
+
+
+def _read(values: dict[Any, Any], x: Any) -> Any:
+    if not hasattr(x, "val"):  # A variable, and not a literal.
+        return values[x]
+    return x.val if isinstance(x.val, jax.Array) else np.asarray(x.val, x.aval.dtype)
+
+
+def _evaluate(jaxpr: Any, step: Any, inputs: list[Any]) -> list[Any]:
+    from jax.core import eval_jaxpr
+
+    if inputs and all(map(is_number, inputs)):
+        if step.primitive.name == "broadcast_in_dim":
+            return [np.broadcast_to(inputs[0].flat[0], step.params["shape"])]
+        if step.primitive.name in ("convert_element_type", "neg", "sqrt", "sub", "mul", "div"):
+            with jax.ensure_compile_time_eval():
+                [number] = _bind(step, *(x.flat[0] for x in inputs))
+            return [np.broadcast_to(np.asarray(number), step.outvars[0].aval.shape)]
+    # As a program of one step, so that a custom derivative survives.
+    given = {x: y for x, y in zip(step.invars, inputs, strict=True) if not hasattr(x, "val")}
+    unnamed = jaxpr.debug_info.with_unknown_names()
+    alone = type(jaxpr)([], list(given), step.outvars, [step], step.effects, unnamed)
+    return eval_jaxpr(alone, [], *given.values())
 
 
 def _bind(step: Any, *inputs: Any) -> list[Array]:
@@ -144,13 +143,10 @@ def _unrolled(scan: Any, *inputs: Array) -> list[Array]:
 
     body, order = scan.params["jaxpr"], -1 if scan.params["reverse"] else 1
     num_whole = sum(x.ndim == y.ndim for x, y in zip(inputs, body.in_avals, strict=True))
-    num_carried = sum(
-        x.aval.ndim == y.ndim for x, y in zip(scan.outvars, body.out_avals, strict=True)
-    )
-    constants, carry = (
-        inputs[: num_whole - num_carried],
-        inputs[num_whole - num_carried : num_whole],
-    )
+    results = zip(scan.outvars, body.out_avals, strict=True)
+    num_carried = sum(x.aval.ndim == y.ndim for x, y in results)
+    num_constants = num_whole - num_carried
+    constants, carry = inputs[:num_constants], inputs[num_constants:num_whole]
     rows = []
     for index in range(scan.params["length"])[::order]:
         outputs = jaxpr_as_fun(body)(*constants, *carry, *(x[index] for x in inputs[num_whole:]))

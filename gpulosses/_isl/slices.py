@@ -46,8 +46,8 @@ class Slices:
 
     def some_gaps(self, count: int) -> Rows:
         """Between each of up to `count` evenly spaced fakes and each of as many real samples."""
-        few = (clip_to_finite(x[:: ceil_div(len(x), count)]) for x in (self.fake, self.real))
-        fake, real = self._project(*few, self.directions)
+        fake, real = (clip_to_finite(x[:: ceil_div(len(x), count)]) for x in (self.fake, self.real))
+        fake, real = self._project(fake, real, self.directions)
         return (fake[:, :, None] - real[:, None]).reshape(len(fake), -1)
 
     def zero_shares(self) -> Float[Array, "2 dim"]:

@@ -142,8 +142,7 @@ def argsort_rows(keys: Int[Array, "rows n"]) -> Int[Array, "rows n"]:
         start, index = block_index(1)[0] * length, row.fragment.iota()
         keys = intrinsics.gather(keys_ref, start + jnp.minimum(index, length - 1), row.fragment)
         keys = jnp.where(index < length, keys, np.iinfo(np.int32).max)
-        _, order = row.sort([keys, index], buffers)
-        share([order], buffers[1:])
+        share(row.sort([keys, index], buffers)[1:], buffers[1:])
 
         @pl.loop(0, pl.cdiv(length, WARPGROUP))
         def _(step: Array) -> None:

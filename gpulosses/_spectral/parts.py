@@ -93,7 +93,7 @@ class _Parts:
             else:
                 self.slopes.append(max(slope, 1.0) ** uses)
 
-    def _visit_array(self, path: str, array: Array) -> None:
+    def _visit_array(self, path: str, array: Any) -> None:
         words = re.findall(r"\w+", path.lower().removesuffix(".value")) or [""]
         if array.ndim == 2 and not words[-1].endswith("bias"):
             self.matrices.append(array)
@@ -110,8 +110,8 @@ class _Parts:
             self.doubts.append(f"`model{path}` is a {kind.__name__}, whose `__call__` is not seen")
         for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
             step = jax.tree_util.keystr(keys)
-            is_repeated = isinstance(node, eqx.nn.MLP) and step == ".activation"
-            self.visit(path + step, child, uses * node.depth if is_repeated else uses)
+            repeats = node.depth if isinstance(node, eqx.nn.MLP) and step == ".activation" else 1
+            self.visit(path + step, child, uses * repeats)
 
 
 @eqx.filter_jit

@@ -36,8 +36,12 @@ def compiled_text(function, *args):
 
 
 def test_each_has_a_test():
-    own = [x for x in vars(compat).values() if getattr(x, "__module__", "") == compat.__name__]
-    names = {name for name, x in vars(compat).items() if any(x is y for y in own)}
+    names = {
+        name
+        for module in (compat, jaxprs)
+        for name, x in vars(module).items()
+        if getattr(x, "__module__", "") == module.__name__
+    }
     untested = {name for name in names if name[0].islower() and f"test_{name}" not in globals()}
     assert "block_cse" in names and not untested
 
@@ -148,6 +152,30 @@ def test_interpret():
     nested = jax.jit(lambda x: 2 * with_derivatives(jnp.cos)(jnp.sin)(x))
     results = jaxprs.interpret(nested, [jax.ShapeDtypeStruct((), "float32")], [jnp.zeros(3)], apply)
     np.testing.assert_array_equal(results, [[2, 2, 2]])
+
+
+def test_follow():
+    """Each stand-in is the name of the step that made it."""
+
+    class Named(str):
+        shape, dtype = (), np.dtype("float32")
+
+    def apply(step, inputs):
+        described = (x if isinstance(x, Named) else f"{float(x):g}" for x in inputs)
+        return [Named(f"{step.name}({', '.join(described)})")]
+
+    def function(x):
+        factors = jax.jit(jnp.square)(jnp.float32([2, 3]))
+        return jax.lax.scan(
+            lambda x, w: (jax.checkpoint(jnp.sin)(x) * w, None), x, factors, reverse=True
+        )
+
+    assert jaxprs.follow(function, [Named("x")], Named, apply) == ["mul(sin(mul(sin(x), 9)), 4)"]
+
+
+def test_is_number():
+    assert jaxprs.is_number(np.broadcast_to(2.0, (3, 4))) and jaxprs.is_number(np.ones(()))
+    assert not any(map(jaxprs.is_number, [np.ones(2), np.ones(0), jnp.ones(())]))
 
 
 def test_in_mesh():

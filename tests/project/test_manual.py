@@ -68,7 +68,9 @@ def test_isl_recipes():
 
 
 def test_spectral_snippet():
-    names = run_snippet("docs/spectral.md")
+    with jax.numpy_dtype_promotion("standard"):
+        names = run_snippet("docs/spectral.md")
+    assert names["outputs"].shape == (4, 5, 6, 6) and names["flax_outputs"].shape == (4, 8, 8, 5)
     assert names["lower"] < names["norm"] < names["upper"] and names["product"] > 0
 
     # A stack of two convolutions, with a uint32 seed for each, and then another leaf.

@@ -59,6 +59,12 @@ def test_lipschitz_penalty_follows_the_true_product(run):
     assert numbers(errors["gpulosses"])[0] <= 1e-5 and numbers(errors["10 naive steps"])[0] > 0.01
 
 
+def test_gan_keeps_its_true_norms_near_one(run):
+    results = run("gan", "--steps", 60)
+    assert numbers(results["gpulosses"]) == pytest.approx([1, 1], abs=0.05)
+    assert numbers(results["Equinox"])[1] > 1.5
+
+
 def test_pareto_noise_reaches_the_far_tail(run):
     lines = run("heavy_tails", "--steps", 300).values()
     data, gaussian, pareto = (numbers(line)[-2] for line in lines if "percentiles" in line)

@@ -112,6 +112,7 @@ def scanned(x):
         (lambda x: x + WEIGHTS[0] @ x, VECTOR, 1 + NORMS[0]),
         (lambda x: (x @ WEIGHTS[0], x @ WEIGHTS[1]), VECTOR, np.hypot(*NORMS[:2])),
         (jax.checkpoint(scanned), VECTOR, NORMS.prod()),
+        (lambda x: lax.map(lambda y: 2 * y, x.astype("float16")[None]), VECTOR, 2),
         (lambda x: lax.fori_loop(0, 3, lambda _, x: WEIGHTS[0] @ x, x), VECTOR, NORMS[0] ** 3),
         (lambda x: jnp.einsum("bij,bj->bi", WEIGHTS, x), WEIGHTS[:, 0], NORMS.max()),
         (lambda x: (x + WEIGHTS[1]) / np.float32([2, -0.5, 1]), VECTOR, 2 * 3**0.5),

@@ -28,7 +28,8 @@ _MIN_LOOP_LENGTH = 4
 class Stored(Passes):
     def _sum(self, add: AddPair, parameters: Parameters, width: int) -> Totals:
         def run(samples: Any, pair: Any, columns: Any, out_ref: Any) -> None:
-            totals = lax.fori_loop(*samples, lambda i, x: add(x, *pair(i)), [zeros()] * width)
+            start, stop = samples
+            totals = lax.fori_loop(start, stop, lambda i, x: add(x, *pair(i)), [zeros()] * width)
             for i, total in enumerate(totals):
                 out_ref[block_index(self._num_blocks)[0], i, columns] = total
 
