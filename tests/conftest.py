@@ -32,6 +32,13 @@ def optimised(monkeypatch):
 
 
 @pytest.fixture
+def usual_promotion():
+    """For models as users write them. The other tests are strict about dtypes and ranks."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
 def kernel_support(request):
     """For tests that trace a kernel, which needs a recent jax but no GPU."""
     if kernels.OBSTACLE:

@@ -4,7 +4,9 @@
 To correct a wrong result, delete its line first.
 """
 
+import contextlib
 import functools
+import importlib
 import inspect
 import json
 import math
@@ -18,7 +20,10 @@ import numpy as np
 import gpulosses as g
 
 PATH = Path(__file__).parent / "data" / "released.json"
-CALLS = {}
+CALLS, MODULES = {}, ["nn"]
+with contextlib.suppress(ImportError):  # Flax can fail to import under a jax that came after it.
+    importlib.import_module("gpulosses.nnx")
+    MODULES.append("nnx")
 
 
 def wave(phase, *shape):
@@ -141,7 +146,7 @@ def _flatten(tree):
 
 def signatures():
     """The name, kind and default of each parameter of each public callable."""
-    layers = [f"{module}.{name}" for module in ("nn", "nnx") for name in getattr(g, module).__all__]
+    layers = [f"{module}.{name}" for module in MODULES for name in getattr(g, module).__all__]
     methods = [f"{layer}.{method}" for layer in layers for method in ("__call__", "normalized")]
     names = [
         name for name in (*g.__all__, *layers, *methods) if name not in ("nn", "BroadcastWarning")

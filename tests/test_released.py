@@ -14,7 +14,8 @@ RECORD = released.load()
 
 def test_everything_public_is_recorded():
     results = {f"results of {name}" for name in gpulosses.__all__ if name.islower()}
-    assert RECORD.keys() == results | {f"signature of {name}" for name in released.signatures()}
+    recorded = {key for key in RECORD if "nnx" in released.MODULES or " nnx." not in key}
+    assert recorded == results | {f"signature of {name}" for name in released.signatures()}
 
 
 def test_signatures_only_gain_optional_keywords():

@@ -67,9 +67,9 @@ def test_isl_recipes():
     np.testing.assert_allclose(names["density"], names["norm"].pdf(names["x"]), atol=0.05)
 
 
-def test_spectral_snippet():
-    with jax.numpy_dtype_promotion("standard"):
-        names = run_snippet("docs/spectral.md")
+def test_spectral_snippet(usual_promotion):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    names = run_snippet("docs/spectral.md")
     assert names["outputs"].shape == (4, 5, 6, 6) and names["flax_outputs"].shape == (4, 8, 8, 5)
     assert names["lower"] < names["norm"] < names["upper"] and names["product"] > 0
 

@@ -1,4 +1,4 @@
-"""The layers of Equinox and of Flax NNX that normalise their weights."""
+"""The Equinox layers that normalise their weights."""
 
 import io
 from pathlib import Path
@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
-import gpulosses
 from gpulosses import nn
 from tests.compare import assert_close
 from tests.meshes import AXIS_TYPES, mesh_of, put
@@ -84,31 +82,19 @@ def test_bad_layers():
         nn.SpectralNorm(eqx.nn.MLP(2, 2, 2, 1, key=KEY))
     with pytest.raises(ValueError, match="needs `key`"):
         nn.SpectralNorm(eqx.nn.Conv1d(1, 1, 1, key=KEY))
-    with pytest.raises(ValueError, match=r"use `gpulosses.nnx.SpectralNorm`"):
-        nn.SpectralNorm(nnx.Conv(1, 1, 1, rngs=nnx.Rngs(0)))
     convolution = LAYERS["convolution"][0](KEY)
     with pytest.raises(ValueError, match="one input of the layer"):
         running(convolution, IMAGE[None], key=KEY)
     layer, state = eqx.filter_eval_shape(running, convolution, IMAGE, key=KEY)
     with pytest.raises(ValueError, match=r"the norm is for inputs of shape \(2, 9, 8\)"):
         layer(IMAGE[:, 1:], state)
-    rngs = nnx.Rngs(0)
-    for layer, reason in [
-        (convolution, "must be an NNX"),
-        (nnx.LoRALinear(2, 2, lora_rank=1, rngs=rngs), "`__call__` of its own"),
-        (nnx.Conv(2, 1, (3, 3), rngs=rngs), "2 spatial axes and 2 features"),
-    ]:
-        with pytest.raises(ValueError, match=reason):
-            gpulosses.nnx.SpectralNorm(layer, IMAGE, rngs=rngs)
 
 
 def test_embeddings():
-    plain, flax_plain = eqx.nn.Embedding(7, 3, key=KEY), nnx.Embed(7, 3, rngs=nnx.Rngs(0))
-    flax_plain.embedding[...], index = plain.weight, jnp.array(4)
+    plain, index = eqx.nn.Embedding(7, 3, key=KEY), jnp.array(4)
     layer, state = running(plain, index, key=KEY)
-    flax_layer = gpulosses.nnx.SpectralNorm(flax_plain, index, rngs=nnx.Rngs(0))
-    rows = [nn.SpectralNorm(plain)(index), layer(index, state)[0], flax_layer(index)]
-    assert_close(rows, [np.asarray(plain.weight[4]) / true_norm(plain.weight)] * 3, 1e-5)
+    rows = [nn.SpectralNorm(plain)(index), layer(index, state)[0]]
+    assert_close(rows, [np.asarray(plain.weight[4]) / true_norm(plain.weight)] * 2, 1e-5)
 
 
 TRANSPOSED = lambda key: eqx.nn.ConvTranspose2d(2, 1, 3, stride=2, key=key), IMAGE
@@ -206,47 +192,3 @@ def test_running_layer_with_a_sharded_weight(axis_type):
 
     weight = layer.layer.weight
     assert_close(step(*put(mesh_of(axis_type), [jax.P("batch")], [weight])), step(weight))
-
-
-FLAX_LAYERS = {
-    "linear": lambda rngs: nnx.Linear(2, 3, rngs=rngs),
-    "masked": lambda rngs: nnx.Conv(2, 3, (3, 3), mask=gaussian(3, 3, 2, 3) > 0, rngs=rngs),
-    "transposed": lambda rngs: nnx.ConvTranspose(2, 1, (3, 3), 2, rngs=rngs),
-}
-
-
-@pytest.mark.parametrize("make", FLAX_LAYERS.values(), ids=FLAX_LAYERS)
-def test_flax_layer_trains_freezes_and_is_restored(make):
-    batch = gaussian(4, 5, 6, 2)
-
-    def build():
-        return gpulosses.nnx.SpectralNorm(make(nnx.Rngs(0)), batch, rngs=nnx.Rngs(1))
-
-    @nnx.jit
-    def step(layer):
-        value, gradient = nnx.value_and_grad(lambda f: jnp.mean((f(batch) - 1) ** 2))(layer)
-        nnx.update(
-            layer, jax.tree.map(lambda x, y: x - 0.02 * y, nnx.state(layer, nnx.Param), gradient)
-        )
-        return value
-
-    def norm():
-        return true_norm(jax.jacfwd(layer.normalized())(batch[:1]).reshape(-1, batch[0].size))
-
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        layer = build()
-        kernel, vectors = layer.layer.kernel[...], layer.vectors[...]
-        assert_close(norm(), 1, 1e-5)
-        assert layer.layer.kernel[...] is kernel
-        losses = [step(layer) for _ in range(10)]
-        assert losses[-1] < losses[0] and 0.999 < norm() < 1.02
-        assert not np.array_equal(layer.vectors[...], vectors)
-
-        saved = jax.tree.map(np.asarray, nnx.to_pure_dict(nnx.state(layer)))
-        assert saved.keys() == {"layer", "vectors"}
-        structure, state = nnx.split(nnx.eval_shape(build))
-        nnx.replace_by_pure_dict(state, jax.tree.map(jnp.asarray, saved))
-        restored = nnx.merge(structure, state)
-        restored.eval()
-        assert_close(restored(batch), layer(batch))
-        np.testing.assert_array_equal(restored.vectors[...], saved["vectors"])

@@ -7,25 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
-import gpulosses
 from gpulosses import lipschitz_bound, nn
 from gpulosses._spectral import layer_norms
 from tests.compare import assert_close
 from tests.spectral.matrices import gaussian, true_gradient, true_norm
 from tests.spectral.test_operator_norm import IMAGE, KEY, dense
 
-pytestmark = [pytest.mark.across_versions, pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.across_versions,
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.usefixtures("usual_promotion"),
+]
 
 VECTOR = gaussian(3)
-
-
-@pytest.fixture(autouse=True)
-def as_models_are_written():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 def test_bound_of_matrices():
@@ -216,32 +212,21 @@ class Residual(eqx.Module):
         return x + scale * self.layer(x)
 
 
-@pytest.mark.parametrize(
-    ("make", "x", "reason"),
-    [
-        (lambda r: Residual(eqx.nn.Linear(3, 3, key=KEY)), None, "Residual, whose `__call__`"),
-        (lambda r: Residual(eqx.nn.Linear(3, 3, key=KEY)), VECTOR, "failed with TypeError"),
-        (lambda r: nnx.LoRALinear(3, 3, lora_rank=1, rngs=r), None, "LoRALinear"),
-        (lambda r: nnx.GRUCell(3, 3, rngs=r), None, "GRUCell"),
-        (lambda r: nnx.Embed(3, 3, rngs=r), None, "Embed"),
-        (lambda r: nnx.Embed(3, 3, rngs=r), np.arange(2), "indices"),
-        (lambda r: {"kernel": WEIGHTS[0], "scale": VECTOR}, None, "scale.* counts as a bias"),
-        (lambda r: {"kernel": WEIGHTS[0], "positions": WEIGHTS[1]}, None, "positions"),
-        (lambda r: [WEIGHTS[0], jnp.cumsum], None, "unknown slope"),
-        (lambda r: nn.SpectralNorm(CIRCULAR, key=KEY, num_steps=1), None, "too few steps"),
-        (
-            lambda r: nnx.Sequential(nnx.Linear(3, 3, rngs=r), nnx.LayerNorm(3, rngs=r)),
-            VECTOR,
-            "`rsqrt`",
-        ),
-    ],
-)
-def test_a_product_that_may_be_no_bound_comes_with_a_warning(make, x, reason):
-    model = make(nnx.Rngs(0))
+def check_warns(model, x, reason):
     for _ in range(2):  # The second call is cached.
         with pytest.warns(UserWarning, match=reason) as caught:
             assert np.isfinite(lipschitz_bound(model, x))
         assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_product_that_may_be_no_bound_comes_with_a_warning():
+    residual = Residual(eqx.nn.Linear(3, 3, key=KEY))
+    check_warns(residual, None, "Residual, whose `__call__`")
+    check_warns(residual, VECTOR, "failed with TypeError")
+    check_warns({"kernel": WEIGHTS[0], "scale": VECTOR}, None, "scale.* counts as a bias")
+    check_warns({"kernel": WEIGHTS[0], "positions": WEIGHTS[1]}, None, "positions")
+    check_warns([WEIGHTS[0], jnp.cumsum], None, "unknown slope")
+    check_warns(nn.SpectralNorm(CIRCULAR, key=KEY, num_steps=1), None, "too few steps")
 
 
 @pytest.mark.parametrize(
@@ -262,21 +247,3 @@ def test_a_product_that_may_be_no_bound_comes_with_a_warning(make, x, reason):
 def test_what_has_no_bound_is_named(function, name):
     with pytest.raises(ValueError, match=name):
         lipschitz_bound(function, VECTOR)
-
-
-def test_flax_models_are_followed_and_left_as_they_were():
-    rngs, images = nnx.Rngs(0), gaussian(2, 5, 4, 3)
-    convolution, lora = (
-        nnx.Conv(3, 3, (3, 3), rngs=rngs),
-        nnx.LoRALinear(3, 2, lora_rank=1, rngs=rngs),
-    )
-    normalized = gpulosses.nnx.SpectralNorm(nnx.Linear(2, 2, rngs=rngs), images, rngs=rngs)
-    model = nnx.Sequential(convolution, nnx.Dropout(0.5, rngs=rngs), lora, nnx.silu, normalized)
-    before = jax.tree.leaves(model)
-    norm = true_norm(jax.jacfwd(convolution)(images[0]).reshape(60, 60))
-    expected = norm * 2 * true_norm(lora.kernel[...]) * 1.09984
-    assert_close(lipschitz_bound(model, images, key=KEY), expected, 1e-4)
-    assert all(x is y for x, y in zip(before, jax.tree.leaves(model), strict=True))
-    gradient = nnx.jit(nnx.grad(lambda model: lipschitz_bound(model, images, key=KEY)))(model)
-    kernel = gradient["layers"][0]["kernel"][...]
-    assert_close(jnp.vdot(kernel, convolution.kernel[...]), expected, 1e-3)  # Of degree 1 in it.
