@@ -127,6 +127,7 @@ def _operator(layer: _Layer) -> running.Operator:
     def convolve(weight: Array, x: Array) -> Array:
         unbiased = _with_weight(layer, weight)
         unbiased.bias, unbiased.use_bias, unbiased.dtype = None, False, weight.dtype
+        unbiased.preferred_element_type = None
         return unbiased(x)
 
     return convolve if isinstance(layer, _Convolution) else jnp.matmul

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+_FOLDED = ("convert_element_type", "abs", "neg", "sqrt", "add", "sub", "mul", "div", "eq", "lt")
+
 
 def interpret(
     function: Callable[..., Any],
@@ -81,6 +83,8 @@ def follow(
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", [])
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
         for step in jaxpr.eqns:
+            if any(hasattr(x.aval, "inner_aval") for x in (*step.invars, *step.outvars)):
+                raise ValueError("what is written to a `jax.Ref` cannot be followed")
             inputs = [_read(values, x) for x in step.invars]
             if any(isinstance(x, kind) for x in inputs):
                 outputs = enter(step, inputs, f"{scope}/{step.source_info.name_stack}".strip("/"))
@@ -121,7 +125,7 @@ def _evaluate(jaxpr: Any, step: Any, inputs: list[Any]) -> list[Any]:
     if inputs and all(map(is_number, inputs)):
         if step.primitive.name == "broadcast_in_dim":
             return [np.broadcast_to(inputs[0].flat[0], step.params["shape"])]
-        if step.primitive.name in ("convert_element_type", "neg", "sqrt", "sub", "mul", "div"):
+        if step.primitive.name in _FOLDED:
             with jax.ensure_compile_time_eval():
                 [number] = _bind(step, *(x.flat[0] for x in inputs))
             return [np.broadcast_to(np.asarray(number), step.outvars[0].aval.shape)]

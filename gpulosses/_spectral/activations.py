@@ -21,6 +21,7 @@ _STEEPEST: list[tuple[Activation, float]] = [
     (lambda x: jax.nn.leaky_relu(x, _ANY), 1),
     (lambda x: jax.nn.elu(x, _ANY), 1),
     (lambda x: jnp.where(x < 0, _ANY * x, x), 1),
+    (lambda x: jnp.maximum(x, _ANY * x), 1),
     (lambda x: jnp.where(x > 0, x, 0), 1),
     (lambda x: jnp.where(x < 0, 0, x), 1),
     (lambda x: x * (x > 0).astype(x.dtype), 1),
@@ -87,6 +88,8 @@ def _match(pattern: Any, x: Any, found: dict[str, Any]) -> dict[str, Any] | None
     if isinstance(pattern, Node) != isinstance(x, Node):
         return None
     if not isinstance(pattern, Node):
+        if not is_number(pattern):
+            return None
         if np.isnan(number := float(pattern.flat[0])):
             return found | {"constant": x}
         return found if is_number(x) and float(x.flat[0]) == number else None

@@ -44,7 +44,9 @@ class _Rule(NamedTuple):
 def gain_of(graph: tuple[list[Node], list[Node]], key: PRNGKeyArray | None) -> Gain:
     """Of the outputs together. It is a Python float if no array takes part."""
     nodes, outputs = graph
-    rules = _rules(nodes, outputs, key is not None)
+    rearrangements.find_origins(nodes)
+    result = Node((), jnp.float32)
+    rules = _rules(nodes, {result: _together(outputs)})
     factors = [x for rule in rules.values() for _, own in rule.terms for x in own]
     norms = layer_norms.in_batches([x for x in factors if isinstance(x, PendingNorm)], key)
     gains: dict[Node, Gain] = collections.defaultdict(lambda: 1.0)  # That of an input.
@@ -54,28 +56,35 @@ def gain_of(graph: tuple[list[Node], list[Node]], key: PRNGKeyArray | None) -> G
             for y, own in rule.terms
         ]
         gains[node] = _root_of_squares(terms) if rule.adds_squares else sum(terms)
-    return _root_of_squares([gains[x] for x in outputs])
+    return gains[result]
 
 
 def gain_at_any_size(function: Callable[[Array], Any]) -> float | None:
-    """Of an activation, a reshape or the like, if it is the same on two sizes of input."""
-    try:
-        types = (jax.ShapeDtypeStruct((size,) * 3, jnp.float32) for size in (4, 6))
-        small, large = (gain_of(graph_of(function, x), None) for x in types)
-    except Exception:  # The function is the user's, and may need another shape or more arguments.
-        return None
-    return (
-        small if isinstance(small, float) and isinstance(large, float) and small == large else None
-    )
+    """Of an activation, a reshape or the like, if it is the same on inputs of several shapes."""
+    gains = set()
+    for shape in (4,), (6, 6), (8, 8, 8), (10, 10, 10):
+        try:
+            graph = graph_of(function, jax.ShapeDtypeStruct(shape, jnp.float32))
+        except Exception:  # The function is the user's, and may need another shape.
+            continue
+        try:
+            gain = gain_of(graph, None)
+        except Unbounded:
+            return None
+        if not isinstance(gain, float) or any(map(rearrangements.picks_by_position, graph[0])):
+            return None
+        gains.add(gain)
+    return gains.pop() if len(gains) == 1 else None
 
 
-def _rules(nodes: list[Node], outputs: list[Node], has_key: bool) -> dict[Node, _Rule]:
-    """From the outputs back, so that the parts of an activation are never looked at."""
-    needed, rules, unbounded = set(outputs), {}, collections.defaultdict(dict)
+def _rules(nodes: list[Node], rules: dict[Node, _Rule]) -> dict[Node, _Rule]:
+    """Adds those that they rest on, last first, so an activation's parts are never looked at."""
+    needed = {node for rule in rules.values() for node, _ in rule.terms}
+    unbounded = collections.defaultdict(dict)
     for node in reversed(nodes):
         if node not in needed or (node.step is None and is_inexact(node)):
             continue
-        if rule := _rule(node, has_key):
+        if rule := _rule(node):
             rules[node] = rule
             needed.update(parent for parent, _ in rule.terms)
         elif node.step is None:
@@ -89,21 +98,20 @@ def _rules(nodes: list[Node], outputs: list[Node], has_key: bool) -> dict[Node, 
     return rules
 
 
-def _rule(node: Node, has_key: bool) -> _Rule | None:
+def _rule(node: Node) -> _Rule | None:
     if found := activations.recognise(node):
         return _Rule([(found[1], [found[0]])])
     if not all(map(is_inexact, [node, *node.parents])):
         return None
     name, parents = node.name, node.parents
-    if rearrangements.is_rearrangement(node):
-        origin = rearrangements.origin_of(node)
-        if origin is not node:
-            return _Rule([(origin, [rearrangements.gain(node, origin)])])
-        return _Rule([(x, []) for x in parents], True) if name != "pad" else None
+    if node.origin:
+        return _together([node])
+    if rearrangements.is_rearrangement(node):  # It joins several arrays.
+        return _together(parents) if name != "pad" else None
     if name == "dot_general" and len(parents) == 1:
         return _Rule([(parents[0], [layer_norms.of_product(node)])])
     if name == "conv_general_dilated" and not isinstance(node.operands[1], Node):
-        found = layer_norms.of_convolution(node, has_key)
+        found = layer_norms.of_convolution(node)
         return found and _Rule([(found[1], [found[0]])])
     if jnp.issubdtype(node.dtype, jnp.complexfloating) and name not in _FOR_COMPLEX_TOO:
         return None
@@ -111,6 +119,8 @@ def _rule(node: Node, has_key: bool) -> _Rule | None:
         return _Rule([(parents[0], [_SLOPES.get(name, 1.0)])])
     if name in ("reduce_window_max", "reduce_window_min"):
         return _Rule([(parents[0], [math.sqrt(_overlapping_windows(**node.params))])])
+    if name in _CHOICES and all(x.shape == node.shape for x in parents):
+        return _together(parents)
     if name in ("add", "add_any", "sub", *_CHOICES):
         return _Rule([(x, [_broadcast(x, node)]) for x in parents], name in _CHOICES)
     first, *others = node.operands
@@ -118,6 +128,27 @@ def _rule(node: Node, has_key: bool) -> _Rule | None:
         constant = others[0] if first is parents[0] else first
         return _Rule([(parents[0], [_broadcast(parents[0], node), _largest(constant, name)])])
     return None
+
+
+def _together(nodes: list[Node]) -> _Rule:
+    """For these arrays laid end to end. Parts of one array count as a whole."""
+    by_origin = collections.defaultdict(list)
+    for node in nodes:
+        by_origin[node.origin or node].append(node)
+    gains = {origin: rearrangements.gain(parts, origin) for origin, parts in by_origin.items()}
+    if _is_sorted_pair(gains):
+        return _together(next(iter(gains)).parents)
+    return _Rule([(origin, [gain]) for origin, gain in gains.items()], adds_squares=True)
+
+
+def _is_sorted_pair(gains: dict[Node, Gain]) -> bool:
+    """The maximum and minimum of two arrays, as in the MaxMin activation, only swap entries."""
+    if sorted(x.name for x in gains) != ["max", "min"]:
+        return False
+    first, second = gains
+    is_plain = all(isinstance(x, float) and x == 1 for x in gains.values())
+    shapes = [x.shape for x in first.parents]
+    return is_plain and shapes == [first.shape] * 2 and set(first.parents) == set(second.parents)
 
 
 def _broadcast(operand: Node, result: Node) -> float:

@@ -21,6 +21,7 @@ class Node:
     Attributes:
         operands: of the step. Each is a node, or an array that does not depend on the input.
         index: which of the step's results this is.
+        origin: an earlier node that this one only rearranges, if `rearrangements` has found one.
     """
 
     shape: tuple[int, ...]
@@ -28,6 +29,7 @@ class Node:
     step: Step | None = None
     operands: Sequence[Any] = ()
     index: int = 0
+    origin: "Node | None" = None
 
     @property
     def name(self) -> str:

@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpulosses._core.sharding import gathered
 from gpulosses._spectral import rearrangements
-from gpulosses._spectral.convolutions import convolution_norm_bound
 from gpulosses._spectral.graph import Node
 from gpulosses._spectral.lanczos import DEFAULT_STEPS, top_by_lanczos
 from gpulosses._spectral.matrices import spectral_norm
@@ -55,21 +54,19 @@ def of_product(node: Node) -> PendingNorm:
     return PendingNorm(_Product(batch, summed), [weight])
 
 
-def of_convolution(node: Node, has_key: bool) -> tuple[PendingNorm, Node] | None:
+def of_convolution(node: Node) -> tuple[PendingNorm, Node] | None:
     """With the node that it applies to, which is from before any padding that repeats entries."""
     (x, weight), params = node.operands, node.params
     if params["batch_group_count"] != 1:
         return None
     names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"
     settings = tuple((name, params[name]) for name in (*names, "feature_group_count"))
-    if not has_key:
-        return PendingNorm(_ByFrequency(x.shape, node.shape, settings), [weight]), x
-    origin = rearrangements.origin_of(x)
+    origin = x.origin or x
     if (sources := rearrangements.repeated_sources(x, origin)) is not None:
-        return PendingNorm(_ByLanczos(origin.shape, settings), [weight, sources]), origin
+        return PendingNorm(_Convolution(origin.shape, settings), [weight, sources]), origin
     batch_axis = params["dimension_numbers"].lhs_spec[0]
     one_example = tuple(1 if axis == batch_axis else size for axis, size in enumerate(x.shape))
-    return PendingNorm(_ByLanczos(one_example, settings), [weight]), x
+    return PendingNorm(_Convolution(one_example, settings), [weight]), x
 
 
 class _Product(NamedTuple):
@@ -86,12 +83,14 @@ class _Product(NamedTuple):
         )
 
 
-class _ByLanczos(NamedTuple):
+class _Convolution(NamedTuple):
     input_shape: tuple[int, ...]
     settings: tuple[tuple[str, Any], ...]
 
-    def __call__(self, key: PRNGKeyArray, weight: Array, sources: Array | None = None) -> Array:
-        weight = as_inexact(weight)
+    def __call__(
+        self, key: PRNGKeyArray | None, weight: Array, sources: Array | None = None
+    ) -> Array:
+        weight, key = as_inexact(weight), jax.random.key(0) if key is None else key
 
         def convolve(x: Array) -> Array:
             if sources is not None:
@@ -101,22 +100,3 @@ class _ByLanczos(NamedTuple):
         like = jax.ShapeDtypeStruct(self.input_shape, weight.dtype)
         top = top_by_lanczos(convolve, like, DEFAULT_STEPS, key)
         return top.value * top.bound_ratio  # pyright: ignore[reportOperatorIssue]
-
-
-class _ByFrequency(NamedTuple):
-    input_shape: tuple[int, ...]
-    output_shape: tuple[int, ...]
-    settings: tuple[tuple[str, Any], ...]
-
-    def __call__(self, _: Any, weight: Array) -> Array:
-        settings = dict(self.settings)
-        of_input, of_weight, of_output = settings["dimension_numbers"]
-        weight, stride = jnp.transpose(weight, of_weight), settings["window_strides"]
-        spread = zip(of_input[2:], settings["lhs_dilation"], strict=True)
-        sizes = [(self.input_shape[axis] - 1) * gap + 1 for axis, gap in spread]
-        if max(stride) == 1:  # A transposed convolution is the adjoint of one with a stride.
-            weight, stride = jnp.swapaxes(weight, 0, 1), settings["lhs_dilation"]
-            sizes = [self.output_shape[axis] for axis in of_output[2:]]
-        return convolution_norm_bound(
-            weight, sizes, stride=stride, dilation=settings["rhs_dilation"]
-        )

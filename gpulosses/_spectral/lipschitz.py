@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from gpulosses._core.callers import frames_to_user
 from gpulosses._core.explanation import explained
 from gpulosses._spectral.gains import Unbounded, gain_of
-from gpulosses._spectral.graph import graph_of
+from gpulosses._spectral.graph import Node, graph_of
 from gpulosses._spectral.scaling import as_inexact
 
 
@@ -34,9 +34,9 @@ def lipschitz_bound(
             model. Without, an Equinox model or a pytree of weights, in which every matrix counts
             unless its name ends in `bias`.
         example_input: gives the input's shape and dtype: an array, a `jax.ShapeDtypeStruct`, or a
-            pytree. The model is traced on it, and is neither run nor changed.
+            pytree. The model is traced on it, and is not run.
         key: draws starting vectors, to find each convolution's norm as `operator_norm` does.
-            Without a key, a convolution counts its `convolution_norm_bound`.
+            Without a key they are fixed.
 
     Returns:
         The bound, a scalar.
@@ -54,16 +54,10 @@ def lipschitz_bound(
         Miyato, Kataoka, Koyama and Yoshida, *Spectral Normalization for Generative Adversarial
         Networks*, 2018. <https://arxiv.org/abs/1802.05957>
     """
-    if example_input is None or not callable(model):
-        return _from_parts(model, example_input, key)
-    leaves, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, example_input))
-
-    def call(*leaves: Array) -> Any:
-        # A copy, as a model of Flax NNX may update itself.
-        return jax.tree.map(lambda x: x, model)(structure.unflatten(leaves))
-
+    if example_input is None:
+        return _from_parts(model, key)
     try:
-        graph = graph_of(call, *leaves)
+        graph = _graph(model, example_input)
     except Exception as error:  # The model may need more arguments, and its parts may still do.
         obstacle = f"`model(example_input)` failed with {type(error).__name__}: {error}"
         return _despite(obstacle, model, example_input, key)
@@ -73,10 +67,16 @@ def lipschitz_bound(
         return _despite(f"No bound is known for {error}", model, example_input, key)
 
 
-def _from_parts(model: PyTree, example_input: PyTree, key: PRNGKeyArray | None) -> Array:
+def _graph(model: Any, example_input: PyTree) -> tuple[list[Node], list[Node]]:
+    leaves, structure = jax.tree.flatten(jax.eval_shape(lambda x: x, example_input))
+    # The call is on a copy, as a model of Flax NNX may update itself.
+    return graph_of(lambda *x: jax.tree.map(lambda y: y, model)(structure.unflatten(x)), *leaves)
+
+
+def _from_parts(model: PyTree, key: PRNGKeyArray | None) -> Array:
     from gpulosses._spectral.parts import product_of_norms
 
-    product, doubts = product_of_norms(model, example_input, key)
+    product, doubts = product_of_norms(model, None, key)
     if doubts:
         cure = "Pass a callable model and `example_input`, to follow what it computes."
         _warn(f"{'. '.join(doubts)}. {cure}")
@@ -88,8 +88,8 @@ def _despite(obstacle: str, model: PyTree, example_input: PyTree, key: Any) -> A
 
     try:
         product, _ = product_of_norms(model, example_input, key)
-    except Exception:
-        raise ValueError(f"`lipschitz_bound` cannot bound this model. {obstacle}.") from None
+    except Exception as error:
+        raise ValueError(f"`lipschitz_bound` cannot bound this model. {obstacle}.") from error
     _warn(f"{obstacle}.")
     return product
 

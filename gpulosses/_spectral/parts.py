@@ -106,8 +106,8 @@ class _Parts:
         kind = type(node)
         is_flax_linear = (kind.__module__, kind.__name__) == ("flax.nnx.nn.linear", "Linear")
         is_chain = is_flax_linear or any(kind.__call__ is x.__call__ for x in _Chain.__args__)
-        if callable(node) and not is_chain:
-            self.doubts.append(f"`model{path}` is a {kind.__name__}, whose `__call__` is not seen")
+        if (callable(node) or any(x.__name__ == "Module" for x in kind.__mro__)) and not is_chain:
+            self.doubts.append(f"`model{path}` is a {kind.__name__}, whose code is not seen")
         for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
             step = jax.tree_util.keystr(keys)
             repeats = node.depth if isinstance(node, eqx.nn.MLP) and step == ".activation" else 1
@@ -125,7 +125,7 @@ def product_of_norms(
         groups[matrix.shape, matrix.dtype, spec_of(matrix)].append(matrix)
     norms = parts.norms + [x for group in groups.values() for x in spectral_norm(jnp.stack(group))]
     if parts.convolutions:
-        if example_input is None or key is None or not callable(model):
+        if example_input is None or key is None:
             raise ValueError(
                 f"{parts.convolutions[0][0]} is a convolution, whose norm depends on the size of "
                 "its input. Pass a callable model and `example_input`."

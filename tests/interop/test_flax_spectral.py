@@ -60,6 +60,13 @@ def test_layer_trains_freezes_and_is_restored(make):
     np.testing.assert_array_equal(restored.vectors[...], saved["vectors"])
 
 
+def test_convolution_that_computes_in_half_precision():
+    options = {"dtype": jnp.bfloat16, "preferred_element_type": jnp.bfloat16, "rngs": nnx.Rngs(0)}
+    layer = gpulosses.nnx.SpectralNorm(nnx.Conv(8, 2, 1, **options), IMAGE, rngs=nnx.Rngs(0))
+    assert layer(IMAGE).dtype == jnp.bfloat16
+    assert_close(true_norm(layer.normalized().kernel[0]), 1, 1e-5)
+
+
 def test_embedding():
     plain, indices = nnx.Embed(7, 3, rngs=nnx.Rngs(0)), np.array([4, 0])
     layer, table = (

@@ -52,7 +52,7 @@ def test_bound_of_a_convolutional_model():
     assert_close(lipschitz_bound(model, IMAGE, key=KEY), expected, 1e-5)
     with pytest.raises(ValueError, match=r"`model.layers\[0\]` is a convolution.*`example_input`"):
         lipschitz_bound(model)
-    assert expected < lipschitz_bound(model, IMAGE) < 1.2 * expected
+    assert_close(lipschitz_bound(model, IMAGE), expected, 1e-5)
     unknown = eqx.nn.Sequential([*model, eqx.nn.Lambda(jnp.exp)])
     with pytest.warns(UserWarning, match=r"may not be a bound.*`exp` .*Sequential"):
         assert_close(lipschitz_bound(unknown, IMAGE, key=KEY), expected, 1e-5)
@@ -79,6 +79,7 @@ ACTIVATIONS = {name: getattr(jax.nn, name) for name in NAMES.split()} | {
     "exact gelu": functools.partial(jax.nn.gelu, approximate=False),
     "steep elu": lambda x: jax.nn.elu(x, 3.0),
     "by hand": lambda x: jnp.where(x > 0, x, x * -2.0),
+    "leaky by maximum": lambda x: jnp.maximum(0.2 * x, x),
     "silu by hand": lambda x: jax.nn.sigmoid(x) * x,
     "clip": lambda x: jnp.clip(3 * x, -1, 1),
 }
@@ -102,6 +103,11 @@ def scanned(x):
     return lax.scan(lambda x, w: (jnp.tanh(w @ x), None), x, WEIGHTS, reverse=True)[0]
 
 
+def max_min(x):
+    a, b = jnp.split(x, 2)
+    return jnp.stack([jnp.maximum(a, b), jnp.minimum(b, a)])
+
+
 @pytest.mark.parametrize(
     ("function", "x", "expected"),
     [
@@ -114,6 +120,10 @@ def scanned(x):
         (lambda x: (x + WEIGHTS[1]) / np.float32([2, -0.5, 1]), VECTOR, 2 * 3**0.5),
         (lambda x: x["a"].mean() + 1, {"a": VECTOR, "unused": 3}, 3**-0.5),
         (lambda x: x[np.array([0, 0, 2])], VECTOR, 2**0.5),
+        (lambda x: jnp.split(x, 2), WEIGHTS, 1),
+        (lambda x: (x, x[1:]), VECTOR, 2**0.5),
+        (max_min, WEIGHTS, 1),
+        (lambda x: lax.fori_loop(0, 200, lambda _, x: jnp.roll(x, 1), x), VECTOR, 1),
         (jax.vmap(jax.nn.softmax), WEIGHTS[0], 0.5),
         (lambda x: jax.nn.log_softmax(x, 0), WEIGHTS, 2),
         (eqx.nn.Pool(0.0, lax.add, 2, 2, 2), IMAGE, 2),
@@ -143,6 +153,7 @@ def random_block(rng, depth):
             lambda x: jnp.repeat(x[:, ::2] * scale, 2, axis=1),
             lambda x: jnp.sort(x, axis=0) + x.max(1, keepdims=True) - x.mean(),
             lambda x: jnp.cumsum(x.mT, axis=1),
+            lambda x: max_min(x)[:, 0],
             lambda x: eqx.nn.MaxPool2d(3, padding=1)(x),
             rng.choice(list(ACTIVATIONS.values())),
         ]
@@ -164,7 +175,7 @@ def test_random_architectures_against_their_jacobians(seed):
     rng = np.random.default_rng(seed)
     model, points = random_block(rng, 1 + seed % 3), gaussian(64, 2, 4, 4)
     largest = true_norm(jax.jit(jax.vmap(jax.jacfwd(model)))(points).reshape(-1, 32, 32)).max()
-    bound = jax.jit(lambda: lipschitz_bound(model, points[0], key=KEY if seed % 2 else None))()
+    bound = jax.jit(lambda: lipschitz_bound(model, points[0], key=KEY))()
     assert largest <= bound * (1 + 1e-5) <= 50 * largest
 
 
@@ -221,12 +232,21 @@ def check_warns(model, x, reason):
 
 def test_a_product_that_may_be_no_bound_comes_with_a_warning():
     residual = Residual(eqx.nn.Linear(3, 3, key=KEY))
-    check_warns(residual, None, "Residual, whose `__call__`")
+    check_warns(residual, None, "Residual, whose code")
     check_warns(residual, VECTOR, "failed with TypeError")
     check_warns({"kernel": WEIGHTS[0], "scale": VECTOR}, None, "scale.* counts as a bias")
     check_warns({"kernel": WEIGHTS[0], "positions": WEIGHTS[1]}, None, "positions")
-    check_warns([WEIGHTS[0], jnp.cumsum], None, "unknown slope")
+    check_warns(residual, {"x": VECTOR, "mode": "eval"}, "failed with TypeError")
+    check_warns([WEIGHTS[0]], VECTOR, "not callable")
+    for function in jnp.cumsum, lambda x: jnp.concatenate([x, x[100:]]):
+        check_warns([WEIGHTS[0], function], None, "unknown slope")
     check_warns(nn.SpectralNorm(CIRCULAR, key=KEY, num_steps=1), None, "too few steps")
+
+
+def through_a_ref(x):
+    ref = jax.new_ref(jnp.zeros(3))
+    ref[...] = 10 * x
+    return x + ref[...]
 
 
 @pytest.mark.parametrize(
@@ -235,6 +255,7 @@ def test_a_product_that_may_be_no_bound_comes_with_a_warning():
         (eqx.nn.LayerNorm(3), "LayerNorm"),
         (lambda x: x * jnp.tanh(x), "`mul`"),
         (lambda x: 1 / x, "`div`"),
+        (through_a_ref, "jax.Ref"),
         (lambda x: jnp.where(x > 1, x, 0), "`select_n`"),
         (lambda x: jax.nn.sigmoid(x[::-1]) * x, "`mul`"),
         (lambda x: jnp.tanh(1j * x), "`tanh`"),
