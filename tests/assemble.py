@@ -81,7 +81,8 @@ def on_four_cards(case, axis_type):
 
     compiled = compile_for(case, "mosaic", shardings, multiple=4)
     assert "mosaic_gpu" in compiled.as_text()
-    assert {kind for kind, _ in meshes.exchanged(compiled)} <= {"all-reduce"}
+    if case.name not in ("pooled ISL", "sort"):  # These need all the samples.
+        assert {kind for kind, _ in meshes.exchanged(compiled)} <= {"all-reduce"}
     return "built"
 
 

@@ -386,7 +386,8 @@ def _lower_by_compiler(function: ByCompiler, reference: Any, ctx: Any, *args: An
         ArrayMapping(*(name or f"whole{i}_{j}" for j, name in enumerate(axes)))
         for i, axes in enumerate([*function.arguments, *function.results])
     )
-    partitioned = custom_partitioning(lambda *arrays: list(reference(*arrays)))
+    # It refuses a function that has constants, unless they are inside a `jit`.
+    partitioned = custom_partitioning(jax.jit(lambda *arrays: list(reference(*arrays))))
     partitioned.def_partition(
         partition,
         decode_shardings=False,

@@ -111,10 +111,10 @@ class Row:
 
 def share(arrays: Sequence[Array], buffers: Sequence[Any]) -> None:
     """Once every thread has read what the buffers held, lets each read these arrays there."""
-    plgpu.commit_smem()
+    intrinsics.synchronize()
     for array, buffer in zip(arrays, buffers, strict=True):
         buffer[...] = array
-    plgpu.commit_smem()
+    intrinsics.synchronize()
 
 
 def _load(buffer: Any, places: Array) -> Array:

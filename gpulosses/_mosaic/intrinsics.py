@@ -26,6 +26,14 @@ def has_tma() -> bool:
     return mgpu.utils._infer_arch() >= (9, 0)
 
 
+def synchronize() -> None:
+    """A barrier for the block's threads. Pallas' own includes a fence that needs TMA."""
+    if has_tma():
+        plgpu.commit_smem()
+    else:
+        ptx("bar.sync 1, 128;")
+
+
 def _unary(instruction: Callable[[Any], Any], x: Array, layout: Any) -> Array:
     def emit(_: Any, registers: Any) -> Any:
         return registers.foreach(lambda value, _: instruction(value), create_array=True)

@@ -26,7 +26,7 @@ def launch(
     """A kernel with the shapes and dtypes of `results`, whose blocks are numbered by `block_index`.
 
     With a `cluster_size`, each is a cluster of that many blocks, along the axis `"cluster"`.
-    Threads synchronise only where `body` calls `plgpu.commit_smem` or `wait_smem_to_gmem`.
+    Threads synchronise only at `intrinsics.synchronize`, `commit_smem` and `wait_smem_to_gmem`.
     """
 
     def body_with_32_bit_indices(*refs: Any, **scratch_refs: Any) -> None:

@@ -104,9 +104,11 @@ class _Parts:
 
     def _visit_children(self, path: str, node: Any, uses: int) -> None:
         kind = type(node)
+        bases = {x.__name__ for x in kind.__mro__}  # By name, as Flax may not be installed.
         is_flax_linear = (kind.__module__, kind.__name__) == ("flax.nnx.nn.linear", "Linear")
         is_chain = is_flax_linear or any(kind.__call__ is x.__call__ for x in _Chain.__args__)
-        if (callable(node) or any(x.__name__ == "Module" for x in kind.__mro__)) and not is_chain:
+        has_code = "Module" in bases or (callable(node) and "Variable" not in bases)
+        if has_code and not is_chain:
             self.doubts.append(f"`model{path}` is a {kind.__name__}, whose code is not seen")
         for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
             step = jax.tree_util.keystr(keys)

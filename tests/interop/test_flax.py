@@ -10,7 +10,7 @@ import gpulosses
 from tests.compare import assert_close
 from tests.isl import reference as isl_reference
 
-pytestmark = pytest.mark.across_versions
+pytestmark = [pytest.mark.across_versions, pytest.mark.filterwarnings("error:.lipschitz_bound")]
 
 # A release of Flax can fail to import under a jax that came after it.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)

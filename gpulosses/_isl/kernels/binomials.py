@@ -115,7 +115,7 @@ def _pmf(
         logs.append(intrinsics.maximum(log, floor, batch.layout))
 
     _fill(table, log2_binomials, 0, trials + 1)
-    plgpu.commit_smem()
+    intrinsics.synchronize()
 
     def at(count: Array) -> Array:
         successes = count.astype(jnp.float32)

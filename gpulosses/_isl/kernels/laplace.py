@@ -127,7 +127,7 @@ def _scan(row: Row, rate: Array, positions: Any, lefts: Any, rights: Any, ends: 
     points = sweep([(zeros(), zeros())] * 2, is_final=False)
     points = lax.fori_loop(0, WARPGROUP.bit_length() - 1, double_reach, points)
     sweep(from_threads(points, 1), is_final=True)
-    plgpu.commit_smem()
+    intrinsics.synchronize()
 
 
 def _look_up(row: Row, buffers: Any, points: Array, rate: Array) -> tuple[Array, Array, Array]:
