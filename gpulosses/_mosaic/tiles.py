@@ -30,6 +30,12 @@ def float_buffer(*rows: int) -> Any:
     return plgpu.SMEM((*rows, CHUNK), jnp.float32, transforms=(plgpu.SwizzleTransform(4 * CHUNK),))
 
 
+def overlaid(*buffers: Any) -> Any:
+    """Buffers that take turns in the same shared memory."""
+    # jax 0.12 deprecates Mosaic's name for this in favour of Pallas', which 0.11 lacks.
+    return (getattr(pl, "RefUnion", None) or plgpu.RefUnion)(*buffers)
+
+
 def load(ref: Any) -> Array:
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
 

@@ -105,7 +105,7 @@ class Wide(Passes):
 
             plgpu.wait_smem_to_gmem(0)
 
-        shared = plgpu.RefUnion(_PROJECTIONS, tiles.float_buffer(4, ROWS))
+        shared = tiles.overlaid(_PROJECTIONS, tiles.float_buffer(4, ROWS))
         padded = self._run(
             body, "fake_gradient", tiling.fake_shape, tiling.num_tiles, parameters, shared=shared
         )
@@ -153,7 +153,7 @@ class Wide(Passes):
             (num_splits, tiling.num_blocks * WARPGROUP, tiling.num_chunks * tiles.CHUNK),
             num_splits * tiling.num_blocks,
             parameters,
-            shared=plgpu.RefUnion(_PROJECTIONS, tiles.float_buffer(2, WARPGROUP)),
+            shared=tiles.overlaid(_PROJECTIONS, tiles.float_buffer(2, WARPGROUP)),
             transposed=plgpu.SMEM((WARPGROUP, ROWS + _SKEW), jnp.float32),
             gaps=tiles.piece_buffer(tiling.num_pieces, ROWS),
         )
