@@ -102,18 +102,15 @@ def _pools(rng: random.Random, position: float, most: int = 2**17) -> Draw:
 
 
 def _squaring(rng: random.Random, position: float) -> Draw:
-    sides = [side := _between(4, 256, position), _between(side, 4096, rng.random())]
+    sides = [side := _between(4, 3000, position), _between(side, 4096, rng.random())]
     rng.shuffle(sides)
     return Draw("shorter side", tuple(sides), rng.choice(["float32", "bfloat16"]), {})
 
 
 def _steps(rng: random.Random, position: float) -> Draw:
-    """The kernel takes only multiples of 128 columns."""
-    side = _between(512, 6000, position)
-    sides = [side, _between(side, 8000, rng.random())]
+    sides = [side := _between(4, 6000, position), _between(side, 8000, rng.random())]
     rng.shuffle(sides)
-    shape = sides[0], 128 * round(sides[1] / 128)
-    return Draw("shorter side", shape, rng.choice(["float32", "bfloat16"]), {})
+    return Draw("shorter side", tuple(sides), rng.choice(["float32", "bfloat16"]), {})
 
 
 # How to draw each function's calls, and how many.

@@ -130,5 +130,7 @@ CASES = [
     Case("pooled ISL", _pooled, _pools, (5003, 1001, 67, 3), (131, 70, 2, 2), 1e-3, (0, 1)),
     Case("sort", _wasserstein, _pools, (1001, 300, 67, 3), (131, 70, 2, 2), 1e-3, (0, 1)),
     Case("power step", _power_iteration, _matrix_and_vector, (4099, 4096), (12, 128)),
+    Case("short power steps", _power_iteration, _matrix_and_vector, (301, 199), (170, 99)),
     Case("squaring", _spectral_norm, _matrix_and_vector, (1001, 200), (24, 9)),
+    Case("tiled squaring", _spectral_norm, _matrix_and_vector, (1501, 1001), (259, 257)),
 ]

@@ -31,7 +31,7 @@ A100, L40, H100, B200, RTX_5090 = CARDS = [
     Card("B200", "10.0", 227 * 2**10),
     Card("RTX 5090", "12.0", 99 * 2**10),
 ]
-HOPPER_ONLY = ("wide ISL", "squaring")
+HOPPER_ONLY = ("wide ISL", "squaring", "tiled squaring")
 
 # One list for all tests, since each runs code that an earlier one may have traced.
 _launches = []

@@ -109,8 +109,6 @@ def test_every_reduced_loss_takes_axis_name():
 @pytest.mark.across_versions
 def test_each_device_runs_the_kernel(name, kernel_support):
     loss, args, specs = problem(name)
-    if name == "power_iteration":
-        args = [np.ones((4, 128, 128), np.float32)]
     loss = functools.partial(loss, implementation="mosaic")
     if LOSSES[name].takes("axis_name"):
         mapped = on_each_device(loss, specs)

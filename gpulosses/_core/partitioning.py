@@ -30,12 +30,13 @@ class Coupling(NamedTuple):
     """An axis that devices can share only by exchanging data, as the classes of a softmax.
 
     Attributes:
-        axis: its name.
-        run: replaces the op. It takes the mesh axes to exchange along, and then the shards. If the
-            axis does not divide evenly, the last shard is filled up with junk.
+        axis: its name, or a tuple with the names of several.
+        run: replaces the op. It takes the mesh axes to exchange along, likewise in a tuple for
+            several, and then the shards. If an axis does not divide evenly, the last shard is
+            filled up with junk.
     """
 
-    axis: str
+    axis: str | tuple[str, ...]
     run: OnArrays
 
 
@@ -45,6 +46,10 @@ class Split(NamedTuple):
     arguments: Sequence[Axes]
     results: Sequence[Axes]
     coupling: Coupling | None = None
+
+    @property
+    def coupled(self) -> list[str]:
+        return jax.tree.leaves(self.coupling and self.coupling.axis)
 
     def vmapped(self, positions: Sequence[int | None]) -> "Split":
         name, coupling = f"batch{len(self.results[0])}", self.coupling
@@ -123,15 +128,15 @@ class _Layout:
         sizes = [any(x.spec) * math.prod(y) for x, y in zip(shardings, shapes, strict=True)]
         axes, sharding = split.arguments[i := int(np.argmax(sizes))], shardings[i]
         mesh, divisions, spare = sharding.mesh, {}, ()
-        coupled = split.coupling and split.coupling.axis
+        coupled = split.coupled
         for name, along in zip(axes, map(_leaves, sharding.spec), strict=False):
-            if name is None or (name == coupled and _ends_empty(lengths[name], _size(mesh, along))):
+            if name is None or (name in coupled and _ends_empty(lengths[name], _size(mesh, along))):
                 spare += along
             elif along:
                 divisions[name] = along
         # An axis that must be whole hands its devices to another. Gathering would need more memory.
         for name in axes:
-            if spare and name and name != coupled:
+            if spare and name and name not in coupled:
                 along = divisions.get(name, ()) + spare
                 if lengths[name] % _size(mesh, along) == 0:
                     divisions[name], spare = along, ()
@@ -143,8 +148,9 @@ class _Layout:
 
     def run(self, function: OnArrays, *shards: Array) -> list[Array]:
         independent, coupling = dict(self.divisions), self.split.coupling
-        if coupling is not None and coupling.axis in independent:
-            function = functools.partial(coupling.run, independent.pop(coupling.axis))
+        if coupling is not None and independent.keys() & self.split.coupled:
+            along = jax.tree.map(lambda name: independent.pop(name, ()), coupling.axis)
+            function = functools.partial(coupling.run, along)
         for name, along in independent.items():
             if self.lengths[name] % _size(self.mesh, along):
                 function = functools.partial(self._without_padding, name, function)

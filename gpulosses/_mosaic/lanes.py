@@ -62,6 +62,24 @@ class Lanes:
         turn, lane = index >> _log2(WARPGROUP), index & (self.count - 1)
         return (turn * self.count + lane) * self.vector_size
 
+    def load(self, ref: Any, width: int, row: PerThread) -> Array:
+        """From a flat array of rows, whose `width` is `length` for vectors and 1 for scalars."""
+        if width == 1:
+            return intrinsics.gather(ref, row, Fragment())
+        columns = jnp.minimum(self.columns(), width - self.vector_size)
+        starts = intrinsics.spread(row * width, self.fragment.starts) + columns
+        return intrinsics.gather(ref, starts, self.fragment)
+
+    def store(self, ref: Any, width: int, row: PerThread, mask: Array, x: Array) -> None:
+        """The opposite of `load`, for the rows that `mask` picks."""
+        if width == 1:
+            mask &= Fragment().iota() & (self.count - 1) == 0
+            x = x if x.shape else Fragment().full(x)
+            return intrinsics.scatter(ref, row, mask, x, Fragment())
+        start, mask = (intrinsics.spread(y, self.fragment.starts) for y in (row * width, mask))
+        mask &= self.columns() < width
+        intrinsics.scatter(ref, start + self.columns(), mask, self.as_vector(x), self.fragment)
+
     def run(self, function: Callable[..., Any], args: Sequence[Array], types: Any) -> list[Array]:
         """`function` is traced on `types`. A result that all entries share may be a scalar."""
         return interpret(function, types, args, self._apply)

@@ -20,7 +20,7 @@ from gpulosses._core.numerics import ceil_div
 from gpulosses._mosaic import NUM_SMS, WARPGROUP, intrinsics
 from gpulosses._mosaic.lanes import WARP, Lanes
 from gpulosses._mosaic.launch import block_index, launch, pad_to
-from gpulosses._mosaic.registers import Fragment, PerThread
+from gpulosses._mosaic.registers import Fragment
 
 _TILE_BYTES, _MAX_STEPS = 2**14, 8
 _VECTOR_BYTES = 16  # The most that a thread loads at once.
@@ -138,7 +138,7 @@ class _Kernel:
         inputs, outputs = range(len(self.arrays)), range(len(self.arrays), len(refs))
         by_row, widths = self._by_row(self.arrays), [x.shape[2] for x in types]
         shared = {
-            i: self._load(refs[i], widths[i], Fragment().full(group * int(len(types[i]) > 1)))
+            i: lanes.load(refs[i], widths[i], Fragment().full(group * int(len(types[i]) > 1)))
             for i in inputs
             if i not in by_row
         }
@@ -151,7 +151,7 @@ class _Kernel:
                 is_real = first + local < self._num_rows
                 row = group * self._num_rows + jnp.minimum(first + local, self._num_rows - 1)
                 memory, row = (buffers, local) if buffers else (refs, row)
-                own = {i: self._load(memory[i], widths[i], row) for i in by_row}
+                own = {i: lanes.load(memory[i], widths[i], row) for i in by_row}
                 args = [(own | shared)[i] for i in inputs]
                 args = [
                     x != 0 if y.dtype == jnp.bool else x for x, y in zip(args, types, strict=False)
@@ -161,7 +161,7 @@ class _Kernel:
                     terms = (jnp.where(lanes.as_vector(is_real), x, 0) for x in results)
                     return list(map(jnp.add, sums, terms))
                 for i, result in zip(outputs, results, strict=True):
-                    self._store(memory[i], widths[i], row, is_real, result)
+                    lanes.store(memory[i], widths[i], row, is_real, result)
                 return sums
 
             windows = {i: self._window(types[i], group, first) for i in buffers}
@@ -185,26 +185,7 @@ class _Kernel:
         place = lax.axis_index("block") * self._sums_per_block + lanes.row() // rows_each
         for i, total in zip(outputs, sums, strict=False):
             is_first = lanes.row() % rows_each == 0
-            self._store(refs[i], widths[i], place, is_first, lanes.sum_over_warp(total))
-
-    def _load(self, ref: Any, width: int, row: PerThread) -> Array:
-        lanes = self._lanes
-        if width == 1:
-            return intrinsics.gather(ref, row, Fragment())
-        columns = jnp.minimum(lanes.columns(), width - lanes.vector_size)
-        starts = intrinsics.spread(row * width, lanes.fragment.starts) + columns
-        return intrinsics.gather(ref, starts, lanes.fragment)
-
-    def _store(self, ref: Any, width: int, row: PerThread, mask: Array, x: Array) -> None:
-        lanes = self._lanes
-        if width == 1:
-            mask &= Fragment().iota() & (lanes.count - 1) == 0
-            return intrinsics.scatter(
-                ref, row, mask, x if x.shape else Fragment().full(x), Fragment()
-            )
-        start, mask = (intrinsics.spread(y, lanes.fragment.starts) for y in (row * width, mask))
-        mask &= lanes.columns() < width
-        intrinsics.scatter(ref, start + lanes.columns(), mask, lanes.as_vector(x), lanes.fragment)
+            lanes.store(refs[i], widths[i], place, is_first, lanes.sum_over_warp(total))
 
     def _window(self, array: Any, group: Array, first_row: Array) -> "_Window":
         width, size = array.shape[2], self._tile_rows * array.shape[2]

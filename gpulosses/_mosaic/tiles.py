@@ -30,6 +30,12 @@ def float_buffer(*rows: int) -> Any:
     return plgpu.SMEM((*rows, CHUNK), jnp.float32, transforms=(plgpu.SwizzleTransform(4 * CHUNK),))
 
 
+def swizzled_buffer(dtype: Any, *shape: int) -> Any:
+    """As `piece_buffer`, for rows that are a multiple of 128 bytes long."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+
+
 def overlaid(*buffers: Any) -> Any:
     """Buffers that take turns in the same shared memory."""
     # jax 0.12 deprecates Mosaic's name for this in favour of Pallas', which 0.11 lacks.
@@ -38,6 +44,11 @@ def overlaid(*buffers: Any) -> Any:
 
 def load(ref: Any) -> Array:
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+
+
+def store_transposed(ref: Any, tile: Array) -> None:
+    """`ref[...] = tile.T`, for 16-bit entries."""
+    ref.T[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
 
 
 def split(matrix: Array, num_pieces: int) -> list[Array]:

@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from gpulosses._core.arguments import compute_dtype, without_long_double
+from gpulosses._core.autodiff import straight_through
 from gpulosses._core.numerics import divide_or_zero, power_of_two_near
 
 
@@ -17,14 +18,31 @@ def as_inexact(value: ArrayLike) -> Array:
 def rescale(x: Inexact[Array, "*shape"]) -> tuple[Inexact[Array, "*shape"], Float[Array, ""]]:
     """`x / scale` and `scale`, a power of two that puts the largest entry between 1 and 4.
 
-    The scale of zeros is 1. With infinities it is inf: they become ±1, and all else 0.
+    The scale of zeros is 1. With infinities it is inf: they become ±1, and all else nearly 0.
     """
-    parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
-    largest = lax.stop_gradient(jnp.max(jnp.abs(jnp.stack(parts))))
+    scale = scale_of(largest_part(x))
+    return divide_by_scale(x, scale), scale
+
+
+def largest_part(x: Inexact[Array, "*shape"]) -> Float[Array, ""]:
+    sizes = jnp.maximum(abs(x.real), abs(x.imag)) if jnp.iscomplexobj(x) else abs(x)
+    return lax.stop_gradient(jnp.max(sizes))
+
+
+def scale_of(largest: Array) -> Array:
     scale = jnp.where(largest < jnp.finfo(largest.dtype).tiny, 1, power_of_two_near(largest))
-    scale = jnp.where(jnp.isinf(largest), largest, scale)
-    parts = [jnp.where(jnp.isinf(part), jnp.sign(part), part * (1 / scale)) for part in parts]
-    return (lax.complex(*parts) if len(parts) == 2 else parts[0]), scale
+    return jnp.where(jnp.isinf(largest), largest, scale)
+
+
+def divide_by_scale(x: Inexact[Array, "*shape"], scale: Array) -> Inexact[Array, "*shape"]:
+    if jnp.iscomplexobj(x):
+        return lax.complex(divide_by_scale(x.real, scale), divide_by_scale(x.imag, scale))
+    # An infinite scale shrinks x twice, with a clamp between that makes an infinity ±1 in the end.
+    # A `where` on x would cost more launches, as XLA writes its mask to memory.
+    tiny, is_infinite = float(jnp.finfo(scale.dtype).tiny), jnp.isinf(scale)
+    shrunk = x * jnp.where(is_infinite, tiny, 1 / scale)
+    clamped = jnp.minimum(jnp.maximum(shrunk, -1 / tiny), 1 / tiny)
+    return straight_through(x * (1 / scale), clamped * jnp.where(is_infinite, tiny, 1))
 
 
 def times_real(x: Inexact[Array, "*shape"], factor: Array) -> Inexact[Array, "*shape"]:

@@ -23,7 +23,7 @@ _MAX_SQUARINGS = {"float32": 20, "float64": 50}
 _CONVERGED = {"float32": 1 - 5e-4, "float64": 1 - 1e-8}
 # An error made in squaring k counts 2^-k times as much, so later ones may keep fewer bits.
 _PRECISE_SQUARINGS = 7
-_MAX_SMALL_SIDE = 256
+_MAX_SMALL_SIDE, _MAX_TILED_SIDE = 256, 2048
 # A `while_loop` on a GPU waits for the host at each test, which only large products repay.
 _MIN_SIDE_TO_STOP_EARLY = 2048
 # From this size, copying blocks costs less than the products that symmetry saves.
@@ -57,15 +57,29 @@ def top_by_squaring(
 
 
 def _squaring_op(gram: Square, implementation: Implementation) -> Op:
-    def in_kernel(gram: Square) -> tuple[Square, Array]:
+    limit, converged = _MAX_SQUARINGS["float32"], _CONVERGED["float32"]
+
+    def in_one_launch(gram: Square) -> tuple[Square, Array]:
         from gpulosses._spectral.squaring_kernel import square_repeatedly
 
-        return square_repeatedly(gram, _MAX_SQUARINGS["float32"], _CONVERGED["float32"])
+        return square_repeatedly(gram, limit, converged)
 
-    otherwise = f"the kernel takes a shorter side of up to {_MAX_SMALL_SIDE}, or half if complex"
-    needs = [dispatch.float32_only(gram), Need(len(gram) <= _MAX_SMALL_SIDE, otherwise)]
-    kernel = Kernel("squaring", in_kernel, [TMA, CLUSTERS, WGMMA], needs)
-    return Op(_in_xla, [kernel], Split([(None, None)], [(None, None), ()]), implementation)
+    def in_tiles(gram: Square) -> tuple[Square, Array]:
+        from gpulosses._spectral.tiled_squaring_kernel import square_in_tiles
+
+        return square_in_tiles(gram, limit, _PRECISE_SQUARINGS, converged)
+
+    def tiles_win(shape: tuple[int, ...]) -> Need:
+        otherwise = f"XLA is faster from a shorter side of {_MAX_TILED_SIDE + 1:,}"
+        return Need(shape[0] <= _MAX_TILED_SIDE, otherwise)
+
+    is_float32, is_small = dispatch.float32_only(gram), len(gram) <= _MAX_SMALL_SIDE
+    small = Need(is_small, f"the kernel takes a shorter side of up to {_MAX_SMALL_SIDE}")
+    kernels = [
+        Kernel("squaring", in_one_launch, [TMA, CLUSTERS, WGMMA], [is_float32, small]),
+        Kernel("tiled squaring", in_tiles, [TMA, WGMMA], [is_float32], tiles_win),
+    ]
+    return Op(_in_xla, kernels, Split([(None, None)], [(None, None), ()]), implementation)
 
 
 class _Progress(NamedTuple):

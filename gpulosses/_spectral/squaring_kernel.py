@@ -4,9 +4,6 @@ Up to 128 rows, one block keeps the matrix in shared memory. Up to 256, eight bl
 and swap them through the L2 cache. A float32 entry is multiplied as two float16 pieces.
 """
 
-# Pallas leaves a method of its transforms abstract.
-# pyright: reportAbstractUsage=false
-
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +21,7 @@ from gpulosses._mosaic.pipeline import start_copy
 from gpulosses._mosaic.registers import load_per_thread, zeros
 
 # Fills float16's range, so that the second piece of an entry is seldom subnormal.
-_SCALE = 2.0**14
+SCALE = 2.0**14
 _CLUSTER_SIDE, _TILE_ROWS, _TILE_COLUMNS = 256, 64, 128
 _NUM_TILES = _CLUSTER_SIDE**2 // (_TILE_ROWS * _TILE_COLUMNS)
 
@@ -48,15 +45,15 @@ def square_repeatedly(
         def step(state: Any) -> Any:
             count, tile, _, weight, log_bound = state
             tile, norm_squared = square(tile, count)
-            tile *= _SCALE / jnp.maximum(norm_squared, 1)
-            norm = jnp.sqrt(norm_squared) / _SCALE
+            tile *= SCALE / jnp.maximum(norm_squared, 1)
+            norm = jnp.sqrt(norm_squared) / SCALE
             return count + 1, tile, norm, weight / 2, log_bound + weight * jnp.log(norm)
 
         zero = jnp.float32(0)
         _, tile, _, _, log_bound = lax.while_loop(
             lambda state: (state[0] < max_squarings) & (state[2] < converged),
             step,
-            (0, tiles.load(source) * _SCALE, zero, zero + 1, zero),
+            (0, tiles.load(source) * SCALE, zero, zero + 1, zero),
         )
         target[...] = tile
         return log_bound
@@ -84,7 +81,7 @@ def _in_one_block(iterate: Callable[..., Array], matrix: Square) -> Any:
 
     results = f32_array(side, side), f32_array(1)
     scratch = {
-        "pieces": _float16_buffer(2, side, side),
+        "pieces": float16_buffer(2, side, side),
         "row_sums": plgpu.SMEM((128,), jnp.float32),
     }
     return launch(body, "squaring", results, 1, **scratch)(matrix)
@@ -146,8 +143,8 @@ def _in_a_cluster(iterate: Callable[..., Array], matrix: Square) -> Any:
         (f32_array(side, side), f32_array(_NUM_TILES), *scratch_tiles),
         1,
         cluster_size=_NUM_TILES,
-        left=_float16_buffer(parts, 2, _TILE_ROWS, _TILE_COLUMNS),
-        right=_float16_buffer(parts, 2, _TILE_COLUMNS, _TILE_COLUMNS),
+        left=float16_buffer(parts, 2, _TILE_ROWS, _TILE_COLUMNS),
+        right=float16_buffer(parts, 2, _TILE_COLUMNS, _TILE_COLUMNS),
         sums=plgpu.SMEM((num_sums,), jnp.float32),
         barriers=(
             plgpu.ClusterBarrier(collective_axes=("cluster",)),
@@ -157,14 +154,17 @@ def _in_a_cluster(iterate: Callable[..., Array], matrix: Square) -> Any:
     )(matrix)
 
 
-def _float16_buffer(*shape: int) -> Any:
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
-    return plgpu.SMEM(shape, jnp.float16, transforms=transforms)
+def float16_buffer(*shape: int) -> Any:
+    return tiles.swizzled_buffer(jnp.float16, *shape)
+
+
+def float16_pieces(tile: Array) -> tuple[Array, Array]:
+    high = tile.astype(jnp.float16)
+    return high, (tile - high.astype(jnp.float32)).astype(jnp.float16)
 
 
 def _store_pieces(tile: Array, pieces: Any, row_sums: Any) -> None:
     """Writes a tile's pieces and the sums of squares of its rows, for all threads to see."""
-    high = tile.astype(jnp.float16)
-    pieces[0], pieces[1] = high, (tile - high.astype(jnp.float32)).astype(jnp.float16)
+    pieces[0], pieces[1] = float16_pieces(tile)
     row_sums[...] = jnp.sum(tile * tile, axis=1)
     plgpu.commit_smem()

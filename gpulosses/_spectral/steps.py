@@ -1,85 +1,146 @@
 """Towards the top singular vectors of a matrix, by classic power iteration."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Inexact
 
-from gpulosses._core import explanation
-from gpulosses._core.collectives import AxisName, sum_across
-from gpulosses._core.compat import float_arange, materialize
+from gpulosses._core import collectives, explanation
+from gpulosses._core.arguments import static_shape
+from gpulosses._core.compat import materialize
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
-from gpulosses._core.partitioning import Coupling, Split
-from gpulosses._spectral.scaling import divide_by_norm, normalize, normalize_any, rescale
-from gpulosses._spectral.singular import Singular, multiply
+from gpulosses._core.numerics import irregular_bits
+from gpulosses._core.partitioning import Coupling, MeshAxes, Split
+from gpulosses._spectral.scaling import (
+    divide_by_norm,
+    divide_by_scale,
+    largest_part,
+    normalize,
+    normalize_any,
+    rescale,
+    scale_of,
+)
+from gpulosses._spectral.singular import Linear, Singular, multiply
 
 Matrix = Inexact[Array, "m n"]
+Vector = Inexact[Array, " n"]
+
+_MAX_COLUMNS = 8192  # The kernel keeps three rows in registers.
 
 
 def top_by_steps(
-    num_steps: int, implementation: Implementation, matrix: Matrix, vector: Inexact[Array, " n"]
+    num_steps: int, implementation: Implementation, matrix: Matrix, vector: Vector
 ) -> Singular:
+    def in_kernel(matrix: Matrix, vector: Vector) -> list[Array]:
+        from gpulosses._spectral.steps_kernel import iterate
+
+        return iterate(num_steps, matrix, vector)
+
+    on_shards = functools.partial(_on_shards, num_steps, implementation, matrix.shape)
+    axes = "rows", "columns"
+    split = Split([axes, (None,)], [(), ("rows",), (None,)], Coupling(axes, on_shards))
+    kernel = _kernel(in_kernel, matrix)
+    op = Op(functools.partial(_in_xla, num_steps), [kernel], split, implementation)
+    return Singular(*op(matrix, vector))
+
+
+def nudged(start: Vector) -> Vector:
+    """Adds a fixed vector as small as a rounding error, which moves it out of the null space."""
+    pattern = (irregular_bits(len(start)) >> 8).astype(start.real.dtype) * 2.0**-23 - 1
+    size = float(jnp.finfo(start.dtype).eps) / len(start) ** 0.5
+    return start + (pattern * size).astype(start.dtype)
+
+
+def _kernel(run: Callable[..., list[Array]], matrix: Matrix) -> Kernel:
+    num_rows, num_columns = static_shape(matrix)
+    needs = [
+        float32_only(matrix),
+        Need(num_columns <= _MAX_COLUMNS, f"the kernel takes up to {_MAX_COLUMNS:,} columns"),
+        Need(num_rows * num_columns <= 2**32, "the kernel takes up to 2^32 entries"),
+    ]
+    return Kernel("power step", run, [], needs)
+
+
+def _in_xla(num_steps: int, matrix: Matrix, vector: Vector) -> list[Array]:
     scaled, scale = rescale(matrix)
-    scaled = materialize(scaled)  # XLA would scale it again for every product.
-    op = _step_op(scaled, implementation)
+    start, _ = normalize_any(vector)
+    right = _repeat(num_steps - 1, functools.partial(_gram_times, scaled), nudged(start))
+    left, _ = normalize(multiply(scaled, right))
+    right, value = normalize(_adjoint_times(scaled, left))
+    return [value * scale, left, jnp.where(value > 0, right, start)]
 
-    def step(right: Array) -> Array:
-        return op(scaled, right)[0]
 
-    def two_steps(_: Array, right: Array) -> Array:
+def _on_shards(
+    num_steps: int,
+    implementation: Implementation,
+    shape: tuple[int, ...],
+    axes: tuple[MeshAxes, MeshAxes],
+    shard: Matrix,
+    vector: Vector,
+) -> list[Array]:
+    """As `_in_xla`. Each device has a part of the matrix and of `left`, and all of `right`."""
+    rows, columns = (x or None for x in axes)
+    everywhere, length = (*axes[0], *axes[1]), shape[1]
+    for axis, along in enumerate((rows, columns)):
+        place = lax.broadcasted_iota(jnp.int32, shard.shape, axis)
+        is_real = collectives.index(along) * shard.shape[axis] + place < shape[axis]
+        shard = jnp.where(is_real, shard, 0)
+    scale = scale_of(lax.pmax(largest_part(shard), everywhere))
+    scaled = divide_by_scale(shard, scale)
+
+    def times(right: Vector) -> Array:
+        padded = jnp.pad(right, (0, collectives.count(columns) * shard.shape[1] - length))
+        own = collectives.own_part(padded, columns)
+        return collectives.sum_across(multiply(scaled, own), columns)
+
+    def adjoint_times(left: Array) -> Vector:
+        own = collectives.sum_across(_adjoint_times(scaled, left), rows)
+        return collectives.from_parts(own, columns)[:length]
+
+    def step(right: Vector) -> Vector:
+        if columns is None:
+            return lax.psum(_gram_op(scaled, implementation)(scaled, right)[0], rows)
+        explanation.record("xla", "the kernel needs whole rows, and the columns are sharded")
+        return adjoint_times(times(right))
+
+    start, _ = normalize_any(vector)
+    left = times(_repeat(num_steps - 1, step, nudged(start)))
+    left = divide_by_norm(left, jnp.sqrt(collectives.sum_across(jnp.sum(left * left), rows)))
+    right, value = normalize(adjoint_times(left))
+    return [value * scale, left, jnp.where(value > 0, right, start)]
+
+
+def _repeat(count: int, step: Linear, right: Vector) -> Vector:
+    def two_steps(_: Array, right: Vector) -> Vector:
         right = step(step(right))  # A step grows it by at most 32 m n, so three cannot overflow.
         return divide_by_norm(right, jnp.max(jnp.abs(right)))
 
-    start, _ = normalize_any(vector)
-    right = start + _nudge(start)
-    right = right if num_steps % 2 else step(right)
-    right = lax.fori_loop(0, (num_steps - 1) // 2, two_steps, right, unroll=4)
-    left, _ = normalize(multiply(scaled, right))
-    right, value = normalize(_adjoint_times(scaled, left))
-    return Singular(value * scale, left, jnp.where(value > 0, right, start))
+    return lax.fori_loop(0, count // 2, two_steps, step(right) if count % 2 else right, unroll=4)
 
 
-def _nudge(like: Array) -> Array:
-    """A fixed vector as small as a rounding error, which moves a start out of the null space."""
-    pattern = jnp.sin(jnp.square((1 + float_arange(len(like), jnp.float32)) % 1009))
-    return (pattern * (float(jnp.finfo(like.dtype).eps) / len(like) ** 0.5)).astype(like.dtype)
+def _gram_op(scaled: Matrix, implementation: Implementation) -> Op:
+    """`_gram_times` on one device."""
+
+    def in_kernel(scaled: Matrix, right: Vector) -> list[Array]:
+        from gpulosses._spectral.steps_kernel import gram_times
+
+        return [gram_times(scaled, right)]
+
+    split = Split([(None, None), (None,)], [(None,)])
+    return Op(lambda *x: [_gram_times(*x)], [_kernel(in_kernel, scaled)], split, implementation)
 
 
-def _adjoint_times(matrix: Matrix, left: Inexact[Array, " m"]) -> Inexact[Array, " n"]:
+def _gram_times(matrix: Matrix, right: Vector) -> Vector:
+    return _adjoint_times(matrix, multiply(matrix, right))
+
+
+def _adjoint_times(matrix: Matrix, left: Inexact[Array, " m"]) -> Vector:
     # Sum a large matrix's columns in two stages. XLA would give a single one too few threads.
     num_groups = math.gcd(len(matrix), 8) if matrix.size > 2**20 else 1
     if num_groups == 1:
         return multiply(left.conj(), matrix).conj()
     terms = (matrix.conj() * left[:, None]).reshape(num_groups, -1, matrix.shape[1])
     return jnp.sum(materialize(jnp.sum(terms, axis=1)), axis=0)
-
-
-def _step_op(matrix: Matrix, implementation: Implementation) -> Op:
-    """From the matrix A and a vector v to `Aᴴ A v`."""
-
-    def in_xla(matrix: Matrix, right: Array) -> list[Array]:
-        return [_adjoint_times(matrix, multiply(matrix, right))]
-
-    def in_kernel(matrix: Matrix, right: Array) -> list[Array]:
-        from gpulosses._spectral.steps_kernel import gram_times
-
-        return [gram_times(matrix, right)]
-
-    def by_columns(axis_name: AxisName, shard: Matrix, right: Array) -> list[Array]:
-        explanation.record("xla", "the kernel needs whole rows, and the columns are sharded")
-        is_real = lax.axis_index(axis_name) * len(right) + jnp.arange(len(right)) < matrix.shape[1]
-        shard, right = jnp.where(is_real[None], shard, 0), jnp.where(is_real, right, 0)
-        return [_adjoint_times(shard, sum_across(multiply(shard, right), axis_name))]
-
-    def wins(shape: tuple[int, ...], _: tuple[int, ...]) -> Need:
-        side = 512 if math.prod(shape) >= 2**21 else 768
-        return Need(min(shape) >= side, f"XLA is faster below {side} a side, and this is {shape}")
-
-    fits = matrix.shape[1] % 128 == 0 and matrix.shape[1] <= 8192
-    otherwise = "the kernel needs the number of columns to be a multiple of 128, up to 8,192"
-    needs = [float32_only(matrix), Need(fits, otherwise)]
-    kernel = Kernel("power step", in_kernel, [], needs, wins)
-    columns = ("columns",)
-    split = Split([("rows", *columns), columns], [columns], Coupling("columns", by_columns))
-    return Op(in_xla, [kernel], split, implementation)

@@ -18,7 +18,6 @@ from jax.sharding import AbstractMesh, AxisType
 
 import gpulosses
 from gpulosses._core import partitioning
-from gpulosses._spectral.steps import _step_op
 from tests import kernels
 from tests.compare import assert_close
 from tests.meshes import AXIS_TYPES, exchanged, mesh_of, put
@@ -103,8 +102,9 @@ CASES = {
     "matrices": (norm, [(4, 5, 3)], [P("a")], (2, 3, 3)),
 }
 # Devices that share rows exchange up to five numbers for each. The others gather the directions,
-# and the gradient of a replicated argument.
+# the gradient of a replicated argument, and the starting vector.
 GATHERED = {"classes": 2 * 5 * 24, "linear": 2 * 4 * 8, "directions": 4 * 3, "only labels": 8 * 6}
+GATHERED["matrix columns"] = 128
 
 
 def step(loss, implementation):
@@ -160,18 +160,17 @@ def test_axes_that_are_uneven_or_must_be_whole(loss, shapes, spec, local):
     assert_close(ours, step(loss, "xla")(*args), 1e-5)
 
 
-def test_uneven_columns_of_a_matrix():
-    mesh, args = jax.sharding.Mesh(jax.devices("cpu")[:3], ("a",)), [normal(4, 128), normal(128)]
+@pytest.mark.parametrize("spec", [P(None, BOTH[0]), P("a", "b"), BOTH], ids=str)
+def test_uneven_sides_of_a_matrix(spec):
+    mesh, args = mesh_of(a=2, b=2), [normal(7, 11), normal(11)]
 
-    def product(*arrays):
-        shardings = tuple(jax.NamedSharding(mesh, spec) for spec in (P(None, "a"), P("a")))
-        # XLA fills the last shard up with zeros, so this makes them junk.
-        matrix, vector = (x + 1 for x in jax.lax.with_sharding_constraint(arrays, shardings))
-        return _step_op(matrix, "mosaic")(matrix, vector)[0]
+    def constrained(matrix, vector, **options):
+        # XLA fills the last shard up with zeros, which `power` then makes junk.
+        matrix = jax.lax.with_sharding_constraint(matrix, jax.NamedSharding(mesh, spec))
+        return power(matrix, vector, **options)
 
-    matrix, vector = (np.float64(x) + 1 for x in args)
     with kernels.replaced_by_references():
-        assert_close(jax.jit(product)(*args), matrix.T @ matrix @ vector, 1e-5)
+        assert_close(step(constrained, "mosaic")(*args), step(power, "xla")(*args), 1e-5)
 
 
 @every_axis_type

@@ -7,14 +7,16 @@ import pytest
 from gpulosses import power_iteration
 from tests import kernels
 from tests.compare import assert_close
+from tests.kernels import on_gpu
 from tests.spectral.matrices import gaussian, true_gradient, true_norm, widen
 from tests.spectral.test_spectral_norm import curvature, true_curvature
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def everything(matrix, vector, num_steps=10):
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def everything(matrix, vector, num_steps=10, implementation=None):
     def total(matrix):
-        estimate, following = power_iteration(matrix, vector, num_steps=num_steps)
+        options = {"num_steps": num_steps, "implementation": implementation}
+        estimate, following = power_iteration(matrix, vector, **options)
         return estimate.sum(), (estimate, following)
 
     gradient, results = jax.grad(total, has_aux=True)(matrix)
@@ -40,29 +42,55 @@ def test_takes_the_classic_steps(shape, dtype, num_steps):
         np.testing.assert_allclose(ours, truth, rtol=1e-5, atol=1e-6)
 
 
-def test_kernel_takes_the_same_steps(mosaic):
-    shape = (3, 1001, 2304) if kernels.ON_HOPPER else (3, 128)
+@pytest.fixture(params=["in the kernel", "in XLA"])
+def many_blocks(request, mosaic, monkeypatch):
+    """Splits even a tiny matrix among blocks. The parameter says where their sums are added."""
+    from gpulosses._spectral import steps_kernel
+
+    monkeypatch.setattr(steps_kernel, "_ONE_BLOCK", 0)
+    monkeypatch.setattr(steps_kernel, "_PER_BLOCK", 1)
+    monkeypatch.setattr(steps_kernel, "_SHARED_SUMS", 0 if request.param == "in XLA" else 2**14)
+    with jax.make_user_context(None)(request.param):  # Keeps what is traced here from other tests.
+        yield mosaic
+
+
+LARGE = [(128, 128), (16384, 1), (300, 200), (3, 1001, 2304), (50257, 63), (77, 8191), (5, 1023)]
+
+
+@pytest.mark.parametrize(
+    "shape", [(150, 3), (3, 1030), *(pytest.param(x, marks=on_gpu) for x in LARGE)], ids=str
+)
+def test_kernel_takes_the_same_steps(shape, mosaic):
     matrix, start = gaussian(*shape), gaussian(*shape[:-2], shape[-1], seed=1)
-    ours, xla = (
-        power_iteration(matrix, start, num_steps=4, implementation=x) for x in (mosaic, "xla")
-    )
-    assert_close(ours, xla, 1e-5)
+    matrix *= np.geomspace(1, 100, shape[-2], dtype=np.float32)[:, None]
+    assert_close(*(everything(matrix, start, 4, x) for x in (mosaic, "xla")), 1e-5)
+
+
+def test_blocks_of_any_scale_add_up(many_blocks):
+    matrix = np.float32([1e-30, 0, 4e-29, 1e-37, 1e-29])[:, None] * (gaussian(5, 3) + 2)
+    results = (everything(matrix, gaussian(3), 2, x) for x in (many_blocks, "xla"))
+    assert_close(*((estimate * 1e29, *rest) for estimate, *rest in results), 1e-5)
+    spoiled = [np.where(np.eye(5, 3, -2), x, gaussian(5, 3)) for x in (-np.inf, np.nan)]
+    for matrix in 0 * matrix, *spoiled:
+        results = (everything(matrix, gaussian(3), 2, x) for x in (many_blocks, "xla"))
+        for ours, xla in zip(*results, strict=True):
+            np.testing.assert_allclose(ours, xla, atol=1e-6)
 
 
 @pytest.mark.across_versions
-def test_large_matrices_take_the_kernel(kernel_support):
-    for columns, takes_kernel in (4096, True), (4097, False):
+def test_all_but_the_widest_matrices_take_the_kernel(kernel_support):
+    for columns, takes_kernel in (3, True), (8191, True), (8193, False):
         shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(5000, columns), (columns,)])
         assert bool(kernels.count(everything, *shapes)) == takes_kernel
 
 
-def test_guards():
+def test_guards(backend):
     base, start = gaussian(3, 2) + 2, np.float32([0.6, 0.8])
     spoiled = [np.where([[0, 1], [0, 0], [0, 0]], x, base) for x in (-np.inf, np.nan)]
     null_start = np.outer([1, 2, 2], [4, -3])
     matrices = np.float32([base * 1e-30, base * 1e30, null_start, base, 0 * base, *spoiled])
     starts = np.float32([start * 1e30, start * 1e-30, start, 0 * start, start, start, start])
-    estimate, following, gradient = map(np.asarray, everything(matrices, starts))
+    estimate, following, gradient = map(np.asarray, everything(matrices, starts, 10, backend))
     np.testing.assert_allclose(estimate, [*true_norm(matrices[:5]), np.inf, np.nan], rtol=1e-6)
     assert_close(gradient[:4], true_gradient(matrices[:4]), 1e-5)
     assert not gradient[4].any() and gradient[5, 0, 1] < -0.999 and np.isnan(gradient[6]).all()

@@ -50,14 +50,19 @@ def test_clusters_ties_and_rank_one(shape):
 
 
 @on_gpu
-@pytest.mark.parametrize("shape", [(2, 2), (64, 99), (128, 128), (300, 129), (256, 256)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(2, 2), (64, 99), (128, 128), (300, 129), (256, 256), (257, 300), (700, 512), (1024, 1100)],
+    ids=str,
+)
 def test_kernels_on_clusters_ties_and_rank_one(shape, mosaic):
     check(hard(*shape), mosaic)
 
 
 @on_gpu
-def test_kernel_repeats_itself_on_a_busy_gpu(mosaic):
-    matrices = gaussian(600, 200, 200)
+@pytest.mark.parametrize("shape", [(600, 200, 200), (40, 600, 600)], ids=str)
+def test_kernel_repeats_itself_on_a_busy_gpu(shape, mosaic):
+    matrices = gaussian(*shape)
     first, *others = (everything(x * matrices, mosaic)[0] / x for x in np.float32([1, 2, 4] * 9))
     assert_close(first, everything(matrices, "xla")[0], 1e-6)
     np.testing.assert_array_equal(others, [first] * len(others))
@@ -77,15 +82,26 @@ def test_products_in_blocks_at_full_size():
 
 
 @on_gpu
-def test_stopping_early():
+def test_stopping_early(backend):
     for matrix in hard(2048, 2048)[[4, 13, 15, 18]]:
-        check(matrix)
+        check(matrix, backend)
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 5), (70, 66), (130, 140)], ids=str)
 @pytest.mark.across_versions
 def test_kernels_match_float64(shape, mosaic):
     check(gaussian(*shape) + 1, mosaic, 1e-5)
+
+
+def test_tiles_match_float64(mosaic, monkeypatch):
+    """Few squarings still pass through each kind of launch: precise, rough, a copy and the last."""
+    monkeypatch.setattr(squaring, "_PRECISE_SQUARINGS", 1)
+    monkeypatch.setitem(squaring._MAX_SQUARINGS, "float32", 4)
+    monkeypatch.setattr(squaring, "_MAX_SMALL_SIDE", 128)
+    matrix = gaussian(131, 129) + 0.5
+    norm, lower, upper, gradient = everything(matrix, mosaic)
+    assert_close((norm, gradient), (true_norm(matrix), true_gradient(matrix)), 2e-4)
+    assert lower <= true_norm(matrix) <= upper <= 1.0001 * norm
 
 
 @pytest.mark.parametrize(
@@ -198,7 +214,9 @@ def test_batch_on_two_devices():
 
 
 @pytest.mark.parametrize(
-    ("shape", "count"), [((300, 200), 1), ((16, 16, 128, 999), 1), ((4096, 4096), 0)], ids=str
+    ("shape", "count"),
+    [((300, 200), 1), ((16, 16, 128, 999), 1), ((1000, 999), 5), ((4096, 4096), 0)],
+    ids=str,
 )
 @pytest.mark.across_versions
 def test_lowers_for_cuda_without_a_solver(shape, count, kernel_support):
@@ -211,7 +229,7 @@ def test_bad_arguments():
     for shape in (3,), (2, 0):
         with pytest.raises(ValueError, match=r"must be \(\.\.\., m, n\)"):
             spectral_norm(np.ones(shape))
-    with pytest.raises(ValueError, match="up to 256"):
-        spectral_norm(np.ones((257, 257)), implementation="mosaic")
+    with pytest.raises(ValueError, match="compute in float32"), jax.enable_x64():
+        spectral_norm(np.ones((2, 2)), implementation="mosaic")
     with pytest.raises(ValueError, match="Unknown implementation"):
         spectral_normalize(np.ones((2, 2)), implementation="svd")
