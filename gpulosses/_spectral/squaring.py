@@ -23,7 +23,7 @@ _MAX_SQUARINGS = {"float32": 20, "float64": 50}
 _CONVERGED = {"float32": 1 - 5e-4, "float64": 1 - 1e-8}
 # An error made in squaring k counts 2^-k times as much, so later ones may keep fewer bits.
 _PRECISE_SQUARINGS = 7
-_MAX_SMALL_SIDE, _MAX_TILED_SIDE = 256, 2048
+_MAX_SMALL_SIDE, _MAX_TILED_SIDE = 256, 3072
 # A `while_loop` on a GPU waits for the host at each test, which only large products repay.
 _MIN_SIDE_TO_STOP_EARLY = 2048
 # From this size, copying blocks costs less than the products that symmetry saves.
@@ -127,6 +127,7 @@ def _in_xla(gram: Square) -> tuple[Square, Array]:
 def _gram(x: Float[Array, "m n"], precise: bool) -> Square:
     """`xᵀ x` for entries below 4, from float16 pieces: one keeps 11 bits, and two keep 22."""
     if x.dtype != jnp.float32 or x.size * x.shape[1] <= _MAX_SMALL_SIDE**3:
+        x = materialize(x)  # To fuse its scaling into the product, XLA would add launches.
         return multiply(x.T, x)  # Pieces would not repay their launches.
     x *= _FLOAT16_SCALE
     if not precise:

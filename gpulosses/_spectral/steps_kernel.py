@@ -36,6 +36,7 @@ _MAX_BLOCKS = 3 * NUM_SMS
 _ONE_BLOCK = 2**14  # The largest matrix that one block takes all the steps on.
 _PER_BLOCK = 2**12  # The least that is worth another block.
 _SHARED_SUMS = 2**14  # The most that each block adds up for itself, to save XLA's launch.
+_MAX_WARP_ROW = 48 * WARP  # A longer row needs a block, whose every sum takes a barrier.
 
 
 class _Step(NamedTuple):
@@ -186,7 +187,7 @@ class _Plan:
     def lanes(self) -> Lanes:
         """Where rows are few, more threads than usual share each, so that none is idle."""
         lanes = Lanes.for_rows(self.n, itemsize=4)
-        count = WARP if WARP < lanes.count and self.n <= WARP**2 else lanes.count
+        count = WARP if WARP < lanes.count and self.n <= _MAX_WARP_ROW else lanes.count
         while (
             count < min(WARP, self.n // lanes.vector_size) and WARPGROUP // count > self.rows_each
         ):
