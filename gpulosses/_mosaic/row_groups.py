@@ -27,7 +27,7 @@ class Row(NamedTuple):
     """One for each set of lanes. Past the last row come copies of it, which are not `is_real`."""
 
     entries: Array
-    index: PerThread
+    number: PerThread
     is_real: PerThread
 
 
@@ -45,8 +45,8 @@ class Rows(NamedTuple):
         size = min(max(1, (_HELD if is_held else _IN_A_GROUP) // entries), _MAX_GROUP_ROWS)
         num_groups, size = split_evenly(turns, ceil_div(turns, size))
 
-        def group(number: Array | int) -> list[Row]:
-            wanted = [(number * size + i) * lanes.num_rows + lanes.row() for i in range(size)]
+        def group(index: Array | int) -> list[Row]:
+            wanted = [(index * size + i) * lanes.num_rows + lanes.row() for i in range(size)]
             indices = [first + jnp.minimum(x, count - 1) for x in wanted]
             pairs = zip(indices, wanted, strict=True)
             return [Row(lanes.load(ref, lanes.length, i), i, x < count) for i, x in pairs]
@@ -61,14 +61,14 @@ class Rows(NamedTuple):
         return Rows(lambda _: held, 1)
 
     def map(self, function: Callable[[Array], Array]) -> "Rows":
-        def group(number: Array | int) -> list[Row]:
-            return [row._replace(entries=function(row.entries)) for row in self.group(number)]
+        def group(index: Array | int) -> list[Row]:
+            return [row._replace(entries=function(row.entries)) for row in self.group(index)]
 
         return Rows._of(group, self.num_groups)
 
     def fold(self, update: Callable[[T, Row], T], carry: T) -> T:
-        def on_group(number: Array, carry: T) -> T:
-            for row in self.group(number):
+        def on_group(index: Array, carry: T) -> T:
+            for row in self.group(index):
                 carry = update(carry, row)
             return carry
 

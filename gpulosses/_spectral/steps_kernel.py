@@ -187,10 +187,9 @@ class _Plan:
     def lanes(self) -> Lanes:
         """Where rows are few, more threads than usual share each, so that none is idle."""
         lanes = Lanes.for_rows(self.n, itemsize=4)
-        count = WARP if WARP < lanes.count and self.n <= _MAX_WARP_ROW else lanes.count
-        while (
-            count < min(WARP, self.n // lanes.vector_size) and WARPGROUP // count > self.rows_each
-        ):
+        count = min(lanes.count, WARP) if self.n <= _MAX_WARP_ROW else WARPGROUP
+        most = min(WARP, self.n // lanes.vector_size)
+        while count < most and WARPGROUP // count > self.rows_each:
             count *= 2
         return dataclasses.replace(lanes, count=count)
 
@@ -272,7 +271,7 @@ class _Block:
         def update(sums: tuple[Array, PerThread], row: Row) -> tuple[Array, PerThread]:
             product = self.run(lambda x, y: jnp.sum(x * y), [row.entries, right])
             product = jnp.where(row.is_real, product, 0)
-            self.lanes.store(left, 1, row.index, row.is_real, product)
+            self.lanes.store(left, 1, row.number, row.is_real, product)
             return sums[0] + self.lanes.as_vector(product) * row.entries, sums[1] + product**2
 
         total, squares = rows.fold(update, (self.lanes.fragment.full(0.0), _full(0.0)))
@@ -291,7 +290,7 @@ class _Block:
         rows, overall = Rows.load(lanes, sums, 0, count, count), self.overall(largest)
 
         def update(total: Array, row: Row) -> Array:
-            share = self.run(_share, [], lanes.load(largest, 1, row.index), overall)
+            share = self.run(_share, [], lanes.load(largest, 1, row.number), overall)
             return total + lanes.as_vector(jnp.where(row.is_real, share**2, 0)) * row.entries
 
         return sum_over_rows(lanes, rows.fold(update, lanes.fragment.full(0.0)), self.exchange)

@@ -71,8 +71,8 @@ def test_blocks_of_any_scale_add_up(many_blocks):
     results = (everything(matrix, gaussian(3), 2, x) for x in (many_blocks, "xla"))
     assert_close(*((estimate * 1e29, *rest) for estimate, *rest in results), 1e-5)
     spoiled = [np.where(np.eye(5, 3, -2), x, gaussian(5, 3)) for x in (-np.inf, np.nan)]
-    for matrix in 0 * matrix, *spoiled:
-        results = (everything(matrix, gaussian(3), 2, x) for x in (many_blocks, "xla"))
+    for special in 0 * matrix, *spoiled:
+        results = (everything(special, gaussian(3), 2, x) for x in (many_blocks, "xla"))
         for ours, xla in zip(*results, strict=True):
             np.testing.assert_allclose(ours, xla, atol=1e-6)
 
