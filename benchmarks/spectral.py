@@ -17,6 +17,7 @@ from benchmarks.floor import Work
 
 TITLE = "Spectral norms"
 _SIZES = [(16, 16), (300, 200), (512, 512), (1024, 1024), (4096, 4096)]
+_WIDE = [(128, 1152), (64, 4608), (1024, 14336)]
 _KERNEL, _IMAGE = (64, 64, 3, 3), (1, 64, 32, 32)
 
 
@@ -35,8 +36,7 @@ def cases(quick: bool) -> list[Case]:
         return [_case("spectral_norm", (30, 20), ours, naive[0])]
     lanczos = rough("operator_norm", "jax", _lanczos)
     iteration = (
-        Contender(OURS, "jax", _our_iteration, is_peer=False),
-        Contender("10 naive steps", "jax", functools.partial(naive_steps, 10, True)),
+        *_iterations(10),
         rough("through the loop", "jax", functools.partial(naive_steps, 10, False)),
     )
     return [
@@ -44,6 +44,8 @@ def cases(quick: bool) -> list[Case]:
         _case("spectral_norm", (256, 128, 128), ours, squaring, *naive),
         *(_case("spectral_norm", (n, n), ours, squaring, lanczos, naive[1]) for n in (8192, 16384)),
         *(_case("power_iteration", shape, *iteration) for shape in _SIZES),
+        *(_case("power_iteration", shape, *iteration[:2], in_chart=False) for shape in _WIDE),
+        _case("one step of power_iteration", (1024, 1024), *_iterations(1), in_chart=False),
         Case(
             "operator_norm 3x3 convolution of 64x32x32",
             functools.partial(_inputs, _KERNEL),
@@ -68,7 +70,15 @@ def cases(quick: bool) -> list[Case]:
     ]
 
 
-def _case(name: str, shape: tuple[int, ...], *contenders: Contender) -> Case:
+def _iterations(count: int) -> tuple[Contender, Contender]:
+    name = "1 naive step" if count == 1 else f"{count} naive steps"
+    return (
+        Contender(OURS, "jax", functools.partial(_our_iteration, count), is_peer=False),
+        Contender(name, "jax", functools.partial(naive_steps, count, True)),
+    )
+
+
+def _case(name: str, shape: tuple[int, ...], *contenders: Contender, in_chart: bool = True) -> Case:
     return Case(
         f"{name} {'x'.join(map(str, shape))}",
         functools.partial(_inputs, shape),
@@ -76,7 +86,7 @@ def _case(name: str, shape: tuple[int, ...], *contenders: Contender) -> Case:
         Work(memory_bytes=8 * math.prod(shape)),
         tolerance=0.01,  # For the gradient, which a gap of g makes 1 / g times as sensitive.
         truth=functools.partial(_truth, shape),
-        point=Point(name, "Shorter side", shape[1]) if len(shape) == 2 else None,
+        point=Point(name, "Shorter side", shape[1]) if in_chart and len(shape) == 2 else None,
     )
 
 
@@ -88,7 +98,7 @@ def _inputs(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
 @functools.cache
 def _truth(shape: tuple[int, ...]) -> float:
     matrix = _inputs(shape)[0].astype(np.float64)
-    if shape[-1] <= 1024:
+    if min(shape[-2:]) <= 1024:
         return np.linalg.norm(matrix, 2, axis=(-2, -1)).sum()
     options: Any = {"ncv": 64, "tol": 1e-4, "return_singular_vectors": False}  # It squares `tol`.
     with jax.enable_x64():  # On the GPU, as the host would take minutes over the products.
@@ -129,8 +139,8 @@ def _lanczos(matrix: Any, start: Any) -> Any:
     return gpulosses.operator_norm(lambda x: matrix @ x, start, key=jax.random.key(0))
 
 
-def _our_iteration(matrix: Any, start: Any) -> Any:
-    return gpulosses.power_iteration(matrix, start)[0]
+def _our_iteration(count: int, matrix: Any, start: Any) -> Any:
+    return gpulosses.power_iteration(matrix, start, num_steps=count)[0]
 
 
 def _jax_svd(matrix: Any, _: Any) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from gpulosses._core import compat, explanation, partitioning
@@ -24,6 +25,7 @@ _OLDEST_JAX, _FIRST_UNTRIED_JAX = (0, 11, 2), (0, 13, 0)
 _HOPPER = "9.0"
 # What Mosaic and a kernel's barriers take of a block's shared memory, with room to spare.
 _RESERVED_SMEM_BYTES = 2**12
+_MAX_BATCH = 2**16 - 1
 
 
 class CannotRun(ValueError):
@@ -69,7 +71,7 @@ class Kernel(NamedTuple):
         needs: what it needs of the arguments.
         wins: from their shapes on one device, whether it is faster than XLA. That decides if the
             user left the choice open.
-        wins_under_vmap: whether that still holds for a batch.
+        wins_under_vmap: from each argument's mapped axis, whether that still holds for a batch.
         smem_bytes: the most shared memory that a block takes.
         has_run_on: the compute capabilities that it is tested on. On others the user must name it.
         settings: any static values that `run` depends on and the op's reference may not. Sharded
@@ -81,7 +83,7 @@ class Kernel(NamedTuple):
     instructions: Sequence[Instruction]
     needs: Sequence[Need]
     wins: Callable[..., Need] = lambda *shapes: Need(True, "")
-    wins_under_vmap: bool = True
+    wins_under_vmap: Callable[..., bool] = lambda *axes: True
     smem_bytes: int = 48 * 2**10
     has_run_on: Sequence[str] = (_HOPPER,)
     settings: Any = ()
@@ -97,12 +99,15 @@ class Op:
         kernels: in order of preference, with the most general last.
         split: how devices can share the work.
         implementation: the user's choice.
+        has_fallback: whether the reference calls an op of its own, which then answers for that
+            choice if none of these kernels can run.
     """
 
     reference: Callable[..., Any]
     kernels: Sequence[Kernel]
     split: Split
     implementation: Implementation
+    has_fallback: bool = False
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
         if not self.candidates(*arrays):
@@ -129,25 +134,26 @@ class Op:
 
     def vmapped(self, axes: tuple[int | None, ...], *arrays: Array) -> list[Array]:
         size = next(static_shape(x)[a] for x, a in zip(arrays, axes, strict=True) if a is not None)
-        fits_grid = Need(0 < size < 2**16, f"`vmap` over a kernel takes 1 to 65,535, not {size}")
+        fits_grid = Need(
+            0 < size <= _MAX_BATCH, f"`vmap` over a kernel takes 1 to 65,535, not {size}"
+        )
 
         def wins(kernel: Kernel, *shapes: tuple[int, ...]) -> Need:
-            if not kernel.wins_under_vmap:
+            if not kernel.wins_under_vmap(*axes):
                 return Need(False, "XLA is faster under `vmap`")
             pairs = zip(shapes, axes, strict=True)
             return kernel.wins(*(x if a is None else x[:a] + x[a + 1 :] for x, a in pairs))
 
         kernels = [
-            # A TMA descriptor has room for one batch axis, so a further `vmap` becomes a loop.
             kernel._replace(
-                run=jax.custom_batching.sequential_vmap(jax.vmap(kernel.run, axes)),
+                run=_with_one_batch_axis(kernel.run, axes),
                 needs=[*kernel.needs, fits_grid],
                 wins=functools.partial(wins, kernel),
             )
             for kernel in self.kernels
         ]
         reference, split = jax.vmap(self.reference, axes), self.split.vmapped(axes)
-        return list(Op(reference, kernels, split, self.implementation)(*arrays))
+        return list(Op(reference, kernels, split, self.implementation, self.has_fallback)(*arrays))
 
     def _choose(self, *arrays: Array) -> list[Array]:
         return compat.choose_while_lowering(self, *arrays)
@@ -158,6 +164,8 @@ class Op:
         """Raises if the user named the kernel, and none is left."""
         is_named = self.implementation == "mosaic"
         left = [x for x in self.kernels if not self._obstacle(x, arrays, target, is_named)]
+        if self.has_fallback and not left:
+            return left
         if not left:
             # What keeps out a kernel that the user could still ask for says most. Failing that, it
             # is what keeps out one that suits the arguments.
@@ -187,6 +195,32 @@ class Op:
         if not (obstacle or is_named) and jax.__version_info__ >= _FIRST_UNTRIED_JAX:
             _warn_once_on_a_gpu()
         return obstacle or jax_obstacle()
+
+
+def _with_one_batch_axis(run: Callable[..., Any], axes: tuple[int | None, ...]) -> Any:
+    """TMA has room for no more. A further `vmap` joins that axis, or becomes a loop."""
+    mapped = jax.vmap(run, axes)
+    function = jax.custom_batching.custom_vmap(mapped)
+
+    @function.def_vmap
+    def rule(size: int, is_batched: list[bool], *arrays: Array) -> Any:
+        pairs = [(x, a) for x, a in zip(arrays, axes, strict=True) if a is not None]
+        is_alike = is_batched == [a is not None for a in axes]
+        if is_alike and size * pairs[0][0].shape[pairs[0][1] + 1] <= _MAX_BATCH:
+            joined = (
+                x if a is None else _join_batches(x, a) for x, a in zip(arrays, axes, strict=True)
+            )
+            results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), function(*joined))
+        else:
+            loop = jax.custom_batching.sequential_vmap(mapped)
+            results = jax.vmap(loop, [0 if x else None for x in is_batched])(*arrays)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return function
+
+
+def _join_batches(x: Array, axis: int) -> Array:
+    return jax.lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
 
 
 def float32_only(x: Array) -> Need:

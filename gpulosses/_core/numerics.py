@@ -1,6 +1,5 @@
 """The few safe operations that the losses are built from."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -69,15 +68,6 @@ def power_of_two_near(size: Array) -> Array:
     size = jnp.clip(lax.stop_gradient(size), limits.tiny, 1 / limits.tiny)
     bits = lax.bitcast_convert_type(size, f"int{limits.bits}") & -(2**limits.nmant)
     return lax.bitcast_convert_type(bits, size.dtype)
-
-
-def irregular_bits(*shape: int) -> Array:
-    """A multiplicative hash of each entry's index, which is far cheaper than `jax.random`."""
-    bits = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + 1
-    for _ in range(2):
-        bits *= np.uint32(0x9E3779B1)
-        bits ^= bits >> 15
-    return bits
 
 
 def divide_or_zero(x: Array | float, y: Array) -> Array:

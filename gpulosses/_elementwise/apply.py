@@ -96,7 +96,7 @@ def apply_formula(
     # The rows of a batch would not be aligned for the kernel's loads, so `vmap` is a loop.
     run = jax.custom_batching.sequential_vmap(in_kernel)
     needs = [*kernel_needs, *_needs(named, reducer.ones, aggregation)]
-    kernel = Kernel("elementwise", run, [], needs, wins, wins_under_vmap=False)
+    kernel = Kernel("elementwise", run, [], needs, wins, wins_under_vmap=lambda *_: False)
     split = _split([*(x.shape for x in named.values()), ()])
     op = Op(jax.value_and_grad(scaled_sum), [kernel], split, implementation)
     if not op.candidates(*named.values()):

@@ -86,6 +86,6 @@ def sum_over_rows(lanes: Lanes, x: Array, exchange: Any) -> Array:
         return x
     x, thread = lanes.sum_over_warp(x), Fragment().iota()
     intrinsics.synchronize()  # Other threads may still be reading the last sum.
-    lanes.store(exchange, lanes.length, thread // WARP, thread & (WARP - 1) < lanes.count, x)
+    lanes.store(exchange, lanes.length, thread // WARP, (thread & (WARP - 1)) < lanes.count, x)
     intrinsics.synchronize()
     return add_up(lanes.load(exchange, lanes.length, Fragment().full(i)) for i in range(_NUM_WARPS))

@@ -20,7 +20,6 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 from gpulosses._core.arguments import as_count
 from gpulosses._core.autodiff import straight_through
 from gpulosses._core.compat import in_mesh, vary_with
-from gpulosses._core.numerics import irregular_bits
 from gpulosses._core.sharding import explicit_mesh, gathered
 from gpulosses._spectral.lanczos import DEFAULT_STEPS, top_by_lanczos
 from gpulosses._spectral.scaling import as_inexact, divide_by_norm, rescale
@@ -107,14 +106,18 @@ def _steps(
         if num_steps > 1:
             flat = lax.fori_loop(1, num_steps, lambda _, x: step(x)[1], flat)
         each, flat = step(flat)
-        best = jax.tree.map(lambda x: x[jnp.argmax(each.value)], each)
-    return Singular(jnp.max(each.value), best.left, best.right.reshape(shape)), flat.reshape(
-        vectors.shape
-    )
+        best = jnp.argmax(each.value)
+        # Unlike indexing, `max` shares a launch with `argmax`.
+        top = Singular(jnp.max(each.value), each.left[best], each.right[best].reshape(shape))
+    return top, flat.reshape(vectors.shape)
 
 
 def _nudges(like: Inexact[Array, "vectors n"]) -> Float[Array, "vectors n"]:
     """Irregular, but the same at every step: they then add up, where random ones partly cancel."""
+    bits = jnp.arange(1, like.size + 1, dtype=jnp.uint32).reshape(like.shape)
+    for _ in range(2):  # A multiplicative hash, which is far cheaper than `jax.random`.
+        bits *= np.uint32(0x9E3779B1)
+        bits ^= bits >> 15
     lengths = np.r_[0, np.geomspace(_LARGEST_NUDGE, _SMALLEST_NUDGE, len(like) - 1)]
     sizes = jnp.asarray(lengths[:, None] / like.shape[1] ** 0.5, jnp.float32)
-    return jnp.where(irregular_bits(*like.shape) >> 31 == 0, sizes, -sizes)
+    return jnp.where(bits >> 31 == 0, sizes, -sizes)

@@ -12,6 +12,7 @@ from gpulosses._core.compat import materialize, round_to_float16
 from gpulosses._core.dispatch import CLUSTERS, TMA, WGMMA, Implementation, Kernel, Need, Op
 from gpulosses._core.numerics import ceil_div, divide_or_zero
 from gpulosses._core.partitioning import Split
+from gpulosses._mosaic import SMEM_BYTES
 from gpulosses._spectral.scaling import normalize, rescale
 from gpulosses._spectral.singular import Singular, multiply
 
@@ -77,7 +78,9 @@ def _squaring_op(gram: Square, implementation: Implementation) -> Op:
     small = Need(is_small, f"the kernel takes a shorter side of up to {_MAX_SMALL_SIDE}")
     kernels = [
         Kernel("squaring", in_one_launch, [TMA, CLUSTERS, WGMMA], [is_float32, small]),
-        Kernel("tiled squaring", in_tiles, [TMA, WGMMA], [is_float32], tiles_win),
+        Kernel(
+            "tiled squaring", in_tiles, [TMA, WGMMA], [is_float32], tiles_win, smem_bytes=SMEM_BYTES
+        ),
     ]
     return Op(_in_xla, kernels, Split([(None, None)], [(None, None), ()]), implementation)
 

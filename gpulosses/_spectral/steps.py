@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Inexact
 
@@ -12,7 +13,6 @@ from gpulosses._core import collectives, explanation
 from gpulosses._core.arguments import static_shape
 from gpulosses._core.compat import materialize
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
-from gpulosses._core.numerics import irregular_bits
 from gpulosses._core.partitioning import Coupling, MeshAxes, Split
 from gpulosses._spectral.scaling import (
     divide_by_norm,
@@ -48,20 +48,25 @@ def top_by_steps(
 
 
 def nudged(start: Vector) -> Vector:
-    """Adds a fixed vector as small as a rounding error, which moves it out of the null space."""
-    pattern = (irregular_bits(len(start)) >> 8).astype(start.real.dtype) * 2.0**-23 - 1
-    size = float(jnp.finfo(start.dtype).eps) / len(start) ** 0.5
-    return start + (pattern * size).astype(start.dtype)
+    """Adds a fixed vector a few rounding errors long, which moves it out of the null space."""
+    # Multiples of the golden ratio, modulo 1, are far apart. So rounding keeps them distinct.
+    bits = (lax.iota(jnp.uint32, len(start)) + 1) * np.uint32(0x9E3779B1)
+    fractions = (bits >> 8).astype(start.real.dtype) * 2.0**-24
+    size = 16 * float(jnp.finfo(start.dtype).eps) / len(start) ** 0.5
+    # They are also nearly in arithmetic progression, which a stencil could cancel, unless bent.
+    return start + ((fractions * (1 + fractions) - 1) * size).astype(start.dtype)
+
+
+def fits_indices(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
+    fits = math.prod(shape) <= 2**32 and shape[0] < 2**31
+    return Need(fits, "the kernel takes up to 2^32 entries, in under 2^31 rows")
 
 
 def _kernel(run: Callable[..., list[Array]], matrix: Matrix) -> Kernel:
-    num_rows, num_columns = static_shape(matrix)
-    needs = [
-        float32_only(matrix),
-        Need(num_columns <= _MAX_COLUMNS, f"the kernel takes up to {_MAX_COLUMNS:,} columns"),
-        Need(num_rows * num_columns <= 2**32, "the kernel takes up to 2^32 entries"),
-    ]
-    return Kernel("power step", run, [], needs)
+    too_wide = f"the kernel takes up to {_MAX_COLUMNS:,} columns"
+    needs = [float32_only(matrix), Need(static_shape(matrix)[1] <= _MAX_COLUMNS, too_wide)]
+    # For many vectors and one matrix, XLA has matrix products.
+    return Kernel("power step", run, [], needs, fits_indices, lambda axis, _: axis is not None)
 
 
 def _in_xla(num_steps: int, matrix: Matrix, vector: Vector) -> list[Array]:
@@ -106,6 +111,8 @@ def _on_shards(
         explanation.record("xla", "the kernel needs whole rows, and the columns are sharded")
         return adjoint_times(times(right))
 
+    if num_steps == 1:
+        explanation.record("xla", "on a sharded matrix, the last step has no kernel")
     start, _ = normalize_any(vector)
     left = times(_repeat(num_steps - 1, step, nudged(start)))
     left = divide_by_norm(left, jnp.sqrt(collectives.sum_across(jnp.sum(left * left), rows)))

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from gpulosses._core.dispatch import CannotRun
 from gpulosses._core.numerics import ceil_div, divide_or_zero
 from gpulosses._mosaic import NUM_SMS, WARPGROUP, intrinsics
 from gpulosses._mosaic.lanes import WARP, Lanes
@@ -29,14 +30,15 @@ from gpulosses._spectral.scaling import (
     normalize_any,
     scale_of,
 )
-from gpulosses._spectral.steps import Matrix, Vector, nudged
+from gpulosses._spectral.steps import Matrix, Vector, fits_indices, nudged
 
 _MAX_BLOCKS = 3 * NUM_SMS
 # These count entries.
 _ONE_BLOCK = 2**14  # The largest matrix that one block takes all the steps on.
 _PER_BLOCK = 2**12  # The least that is worth another block.
+_LARGE_BLOCK = 2**14
 _SHARED_SUMS = 2**14  # The most that each block adds up for itself, to save XLA's launch.
-_MAX_WARP_ROW = 48 * WARP  # A longer row needs a block, whose every sum takes a barrier.
+_MAX_ROW_IN_A_WARP = 48 * WARP  # A block's sum of a longer one takes a barrier.
 
 
 class _Step(NamedTuple):
@@ -164,15 +166,20 @@ class _Plan:
     m: int
     n: int
 
+    def __post_init__(self) -> None:
+        if not (need := fits_indices((self.m, self.n))).is_met:  # Only a shard's size counts.
+            raise CannotRun(need.otherwise)
+
     @property
     def rows_each(self) -> int:
-        size = self.m * self.n
+        size, most_sums = self.m * self.n, _SHARED_SUMS // self.n
         count = 1 if size <= _ONE_BLOCK else ceil_div(size, _PER_BLOCK)
-        if (fewer := _SHARED_SUMS // self.n) ** 2 >= self.m:
-            # A block then reads about as much of the sums as of the matrix.
-            count = min(count, fewer, 2 * math.isqrt(self.m))
+        if most_sums**2 >= self.m:
+            # A block reads `count` sums and `m / count` rows, which is least near the root of m.
+            count = min(count, most_sums, 2 * math.isqrt(self.m))
         elif count > NUM_SMS:
-            count = max(NUM_SMS, count // 4)  # XLA's sum of more would cost more than they save.
+            # Once every SM has a block, more sums cost XLA more than they save, up to large blocks.
+            count = max(NUM_SMS, size // _LARGE_BLOCK)
         return split_evenly(self.m, min(count, _MAX_BLOCKS))[1]
 
     @property
@@ -187,7 +194,7 @@ class _Plan:
     def lanes(self) -> Lanes:
         """Where rows are few, more threads than usual share each, so that none is idle."""
         lanes = Lanes.for_rows(self.n, itemsize=4)
-        count = min(lanes.count, WARP) if self.n <= _MAX_WARP_ROW else WARPGROUP
+        count = min(lanes.count, WARP) if self.n <= _MAX_ROW_IN_A_WARP else WARPGROUP
         most = min(WARP, self.n // lanes.vector_size)
         while count < most and WARPGROUP // count > self.rows_each:
             count *= 2

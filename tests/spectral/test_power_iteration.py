@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -95,6 +96,27 @@ def test_guards(backend):
     assert_close(gradient[:4], true_gradient(matrices[:4]), 1e-5)
     assert not gradient[4].any() and gradient[5, 0, 1] < -0.999 and np.isnan(gradient[6]).all()
     assert_close(following[[4, 6]], np.stack([start] * 2), 1e-6)
+
+
+def test_leaves_a_start_that_misses_the_top():
+    rows = np.float32([a - b for a, b in itertools.combinations(np.eye(8), 2)])[:, None]
+    assert_close(power_iteration(rows, np.ones((28, 8)), num_steps=2)[0], np.full(28, 2**0.5), 1e-6)
+    assert_close(power_iteration([[2, -1], [-1, 2]], [1, 1], num_steps=20)[0], 3, 1e-6)
+
+
+def test_batches_take_one_launch_or_matrix_products(kernel_support):
+    matrices, vectors = np.ones((5, 4, 3, 2), "f"), np.ones((5, 4, 2), "f")
+    text = kernels.lower_for_cuda(jax.vmap(power_iteration), matrices, vectors)
+    assert "mosaic_gpu" in text and "while" not in text
+    assert not kernels.count(jax.vmap(power_iteration, (None, 0)), matrices[0, 0], vectors[0])
+
+
+def test_two_batch_axes_in_the_kernel(mosaic):
+    def nested(implementation):
+        call = functools.partial(power_iteration, num_steps=1, implementation=implementation)
+        return jax.vmap(jax.vmap(call, 1), 1)(gaussian(4, 2, 3, 5), gaussian(5, 2, 3))
+
+    assert_close(nested(mosaic), nested("xla"), 1e-5)
 
 
 def test_second_derivative_once_converged():
