@@ -36,6 +36,7 @@ nav:
       - numerics.md
       - isl.md
       - cross_entropy.md
+      - heads.md
       - spectral.md
       - kernels.md
       - large_jobs.md
@@ -48,6 +49,7 @@ nav:
       - results/pooled.md
       - results/elementwise.md
       - results/cross_entropy.md
+      - results/heads.md
       - results/ctc.md
       - results/spectral.md
       - results/small.md

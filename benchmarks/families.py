@@ -1,12 +1,23 @@
 """The families of cases. Each has one file of saved results, and one page of the report."""
 
-from benchmarks import cross_entropy, ctc, elementwise, everyday, isl, pooled, small, spectral
+from benchmarks import (
+    cross_entropy,
+    ctc,
+    elementwise,
+    everyday,
+    heads,
+    isl,
+    pooled,
+    small,
+    spectral,
+)
 
 FAMILIES = {
     "isl": isl,
     "pooled": pooled,
     "elementwise": elementwise,
     "cross_entropy": cross_entropy,
+    "heads": heads,
     "ctc": ctc,
     "spectral": spectral,
     "small": small,

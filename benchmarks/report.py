@@ -19,7 +19,7 @@ _HEADLINES = {
     "Focal loss": "2^27 float32 sigmoid_focal_loss",
     "Spectral norm, 4096 × 4096": "spectral_norm 4096x4096",
     "Cross-entropy, 131,072 classes": "cross-entropy 8192x131072",
-    "Linear cross-entropy": "linear cross-entropy 16384x4096x131072",
+    "Language-model head, Llama 1B": "head 16384x2048x128256",
     "CTC, 500 frames": "ctc 32x500x32x100",
 }
 
@@ -129,8 +129,7 @@ def _summary(saved: dict[str, Results]) -> str:
         "![Speed-up over the fastest peer](summary.png)\n",
         f"Of {len(ratios)} cases with a peer, gpulosses is faster than every peer in {num_won}, "
         f"within {_NOISE:.0%} of the fastest in {len(ratios) - num_won - len(lost)}, and slower in "
-        f"{len(lost)}. A peer that did not compile in time, or gave another answer, is left out. "
-        "`power_iteration` is [compared apart](../benchmarks.md#spectral-norms).\n",
+        f"{len(lost)}. A peer that did not compile in time, or gave another answer, is left out.\n",
         "## Where a peer is faster\n",
         "| Case | gpulosses, µs | Fastest peer | Its µs | Our time over its |",
         "|---|--:|---|--:|--:|",

@@ -57,7 +57,9 @@ from gpulosses._isl.directions import random_directions
 from gpulosses._isl.hard_ranks import RankTest, adaptive_num_fakes, rank_test
 from gpulosses._isl.tails import hill_estimator, pareto_noise
 from gpulosses._isl.two_samples import rank_divergence, sliced_wasserstein_distance
-from gpulosses._linear.api import linear_softmax_cross_entropy
+from gpulosses._linear.cross_entropy import linear_softmax_cross_entropy
+from gpulosses._linear.distillation import linear_distillation_loss
+from gpulosses._linear.tokens import TokenStatistics, linear_token_statistics
 from gpulosses._spectral.convolutions import convolution_norm_bound
 from gpulosses._spectral.lipschitz import lipschitz_bound
 from gpulosses._spectral.matrices import power_iteration, spectral_norm, spectral_normalize
@@ -71,6 +73,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BroadcastWarning",
     "RankTest",
+    "TokenStatistics",
     "absolute_error",
     "adaptive_num_fakes",
     "binary_cross_entropy",
@@ -92,7 +95,9 @@ __all__ = [
     "kl_divergence",
     "kl_divergence_with_log_targets",
     "l2_loss",
+    "linear_distillation_loss",
     "linear_softmax_cross_entropy",
+    "linear_token_statistics",
     "lipschitz_bound",
     "log_cosh",
     "make_fenchel_young_loss",

@@ -79,6 +79,12 @@ def _matrix_and_vector(key: PRNGKeyArray, rows: int, columns: int) -> tuple[Arra
     return matrix + 0.5, vector  # The offset sets the top singular value apart.
 
 
+def _tokens(key: PRNGKeyArray, count: int, width: int, num_classes: int) -> tuple[Array, ...]:
+    features, kernel, noise = _normals(key, (count, width), (num_classes, width), (count, 99))
+    factors = (x.astype(jnp.bfloat16) for x in (features, kernel * (2 / width**0.5)))
+    return *factors, (num_classes - 1) * jnp.argmax(noise, axis=1) // 98
+
+
 def _along(loss: Callable[..., Array], *arrays: Array, **options: Any) -> Array:
     return loss(*arrays[:2], directions=arrays[2], **options)
 
@@ -105,6 +111,21 @@ _divergence = functools.partial(gpulosses.kl_divergence, reduction="mean")
 _cosine = functools.partial(gpulosses.cosine_distance, reduction="mean")
 
 
+_head = functools.partial(
+    gpulosses.linear_softmax_cross_entropy, transpose_kernel=True, reduction="mean"
+)
+
+
+def _statistics(*arrays: Array, **options: Any) -> Array:
+    token = gpulosses.linear_token_statistics(*arrays, transpose_kernel=True, **options)
+    return jnp.mean(token.entropy - token.log_prob)
+
+
+def _distillation(features: Array, kernel: Array, _: Array, **options: Any) -> Array:
+    options |= {"transpose_kernel": True, "reduction": "mean"}
+    return gpulosses.linear_distillation_loss(features, kernel, -features, kernel, **options)
+
+
 def _dice(logits: Array, targets: Array, **options: Any) -> Array:
     return gpulosses.dice_loss(logits, targets, **options).mean()
 
@@ -119,6 +140,14 @@ CASES = [
             ("KL divergence", _divergence, _distributions, (2048, 12007), (2, 1201)),
         ]
         for dtype, tolerance in [("float32", 1e-4), ("bfloat16", 4e-3)]
+    ),
+    *(
+        Case(name, loss, _tokens, (4099, width, 32003), (9, 24, 140), 1e-2, (0, 1))
+        for name, loss, width in [
+            ("fused head", _head, 2048),
+            ("token statistics", _statistics, 768),
+            ("distillation", _distillation, 1088),
+        ]
     ),
     Case("few classes", _cross_entropy, _short_labels, (300007, 101), (37, 11)),
     Case("few soft labels", _soft_labels, _short_distributions, (30011, 1000), (5, 300), 4e-3),

@@ -14,6 +14,7 @@ import pytest
 
 import gpulosses
 from tests.isl import reference as isl_reference
+from tests.linear import reference as linear_reference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,15 @@ def _multiply(matrix, vector):
 
 def _norm(matrix):
     return jnp.linalg.svd(matrix, full_matrices=False)[1][..., 0]
+
+
+_TEACHER = np.float32([[1, -0.5, 0, 2]])
+
+
+def _distilled(function, features, indices, kernel, **options):
+    """The teacher is a constant, so its one feature is given as an integer."""
+    teacher = indices[..., None], _TEACHER
+    return function(features, kernel, *teacher, beta=0.25, block_size=4, **options)
 
 
 def _hill(samples):
@@ -124,6 +134,21 @@ add(
     shared=(2,),
     call=lambda f, x, y, kernel, **options: f(x, kernel, y, block_size=4, **options),
     reference=lambda x, y, w: optax.losses.softmax_cross_entropy_with_integer_labels(x @ w, y),
+)
+
+add(
+    "linear_token_statistics",
+    *(SCORES, INDICES, np.float32(np.cos(np.arange(12)).reshape(3, 4))),
+    shared=(2,),
+    call=lambda f, x, y, w, **options: jnp.stack(f(x, w, y, block_size=4, **options)[:3], -1),
+    reference=lambda x, y, w: jnp.stack(linear_reference.statistics(x @ w, y)[:3], -1),
+)
+add(
+    "linear_distillation_loss",
+    *(SCORES, INDICES, np.float32(np.sin(np.arange(12)).reshape(3, 4))),
+    shared=(2,),
+    call=_distilled,
+    reference=lambda x, y, w: linear_reference.divergence(x @ w, y[:, None] * _TEACHER, 0.25),
 )
 
 add("cosine_similarity cosine_distance", SCORES, OTHERS)
@@ -222,6 +247,7 @@ add(
 NOT_LOSSES = {
     "BroadcastWarning",
     "RankTest",
+    "TokenStatistics",
     "adaptive_num_fakes",
     "convex_kl_divergence",
     "explain",

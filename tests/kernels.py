@@ -32,6 +32,7 @@ A100, L40, H100, B200, RTX_5090 = CARDS = [
     Card("RTX 5090", "12.0", 99 * 2**10),
 ]
 HOPPER_ONLY = ("wide ISL", "squaring", "tiled squaring")
+HOPPER_ONLY += "fused head", "token statistics", "distillation"
 
 # One list for all tests, since each runs code that an earlier one may have traced.
 _launches = []
@@ -94,6 +95,29 @@ def spread(x, fragment):
 
 def reduce_in_thread(x, fragment, is_max):
     return (jnp.max if is_max else jnp.sum)(by_thread(x, fragment), (0, 2))
+
+
+def map_tiles(name, epilogue, left, right, per_row, per_column, *, transposed, takes_turns):
+    """`products.map_tiles` in plain JAX, which is far quicker and can run on several devices."""
+    from gpulosses._mosaic import products
+
+    right, width = right.T if transposed else right, products.TILE_WIDTH
+    assert len(left) % products.ROW_MULTIPLE == 0
+    assert all(side % products.SIDE_MULTIPLE == 0 for side in right.shape)
+    length = right.shape[1] + -right.shape[1] % (width if takes_turns else 2 * width)
+
+    def in_tiles(x):
+        padding = [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])]
+        return jnp.pad(x, padding).reshape(*x.shape[:-1], -1, width)
+
+    whole = jnp.matmul(left, right, preferred_element_type=jnp.float32), jnp.arange(length)
+    on_row = jax.vmap(epilogue, (0, 0, None, 0))
+    results = jax.vmap(on_row, (0, None, 0, None))(
+        *map(in_tiles, whole), per_row, jax.tree.map(in_tiles, per_column)
+    )
+    return jax.tree.map(
+        lambda x: x.T if x.ndim == 2 else x.reshape(len(x), -1)[:, : right.shape[1]], results
+    )
 
 
 @contextlib.contextmanager

@@ -78,6 +78,13 @@ call("softmax_cross_entropy_with_integer_labels", X, LABELS, where=np.eye(4, 3, 
 call("softmax_cross_entropy_with_integer_labels", X, LABELS, **EXTRAS, **BY_ROW)
 call("linear_softmax_cross_entropy", X, Y.T, LABELS)
 call("linear_softmax_cross_entropy", X, Y.T, LABELS, bias=Z[:, 0], block_size=3, **EXTRAS, **BY_ROW)
+HEAD = {"soft_cap": 2 * HALF, "temperature": 3 * HALF, "transpose_kernel": True, "bias": Z[:, 0]}
+HEAD |= {"class_mask": np.arange(4) < 3}
+call("linear_softmax_cross_entropy", X, Y, LABELS, **HEAD, **EXTRAS)
+call("linear_token_statistics", X, Y, LABELS, ignore_index=1, **HEAD)
+call("linear_distillation_loss", X, Y.T, Z[:, :2], X[:, :2].T, **BY_ROW)
+call("linear_distillation_loss", X, Y, Z, X, beta=HALF, teacher_soft_cap=HALF, **HEAD)
+call("softmax_cross_entropy_with_integer_labels", X, LABELS, soft_cap=HALF)
 
 call("cosine_similarity cosine_distance", X, Y, epsilon=4 * HALF, **MIXED)
 call("triplet_margin_loss", X, Y, Z, norm_degree=3 * HALF, margin=HALF, **BY_ROW)
@@ -172,6 +179,8 @@ def load():
 if __name__ == "__main__":
     record = load()
     record |= {f"signature of {name}": new for name, new in signatures().items()} | record
-    record |= {key: results(name) for name in CALLS if (key := f"results of {name}") not in record}
+    for name, calls in CALLS.items():
+        if len(old := record.get(key := f"results of {name}", [])) < len(calls):
+            record[key] = old + results(name)[len(old) :]
     lines = (f"{json.dumps(key)}: {json.dumps(record[key])}" for key in sorted(record))
     PATH.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")

@@ -25,8 +25,9 @@ KEPT, WEIGHTS = np.arange(8) != 1, np.linspace(0.5, 4, 8, dtype=np.float32)
 REVERSE_ONLY = ("rank_histogram", "invariant", "sliced_invariant", "linear")
 # Their kernels are the default only at larger sizes, so the contract also runs them by name.
 KERNELS = [name for name in PER_EXAMPLE if LOSSES[name].takes("implementation")]
+KERNELS.remove("linear_distillation_loss")  # Its kernel needs bfloat16, as in `tests/linear`.
 # Their products follow `jax.default_matmul_precision`. All others promise float32's accuracy.
-FOLLOW_PRECISION = ("linear_softmax_cross_entropy", "ntxent")
+FOLLOW_PRECISION = (*(name for name in LOSSES if name.startswith("linear")), "ntxent")
 # Their number of steps depends on the length of the first axis.
 NEED_STATIC_SHAPES = (
     *("pooled_invariant_statistical_loss", "rank_divergence", "sliced_wasserstein_distance"),
@@ -301,7 +302,8 @@ def test_doubtful_shapes_warn_at_the_callers_line(name):
     calls = [(square, {"weights": WEIGHTS}, r"`weights`.*\(8, 1\) or \(1, 8\)")]
     if not name.startswith(MASKED_BY_ENTRY):
         calls.append((square, {"where": KEPT}, "`where`.*first and the last"))
-    if name not in ("squared_error", "l2_loss", "perceptron_loss"):  # These refuse, as optax's do.
+    # These refuse, the first three as optax's do.
+    if name not in ("squared_error", "l2_loss", "perceptron_loss", "linear_distillation_loss"):
         calls.append(([first, second[0], *rest], {}, "first and the last|own label"))
         if second.shape == first.shape:
             crossed = [first[:, :1], second[:1], *(x[:1] for x in rest)]
@@ -344,6 +346,11 @@ def test_export_with_a_symbolic_batch(name):
         ("cross_entropy", "log_floor", -1.0, 100.0),
         ("softmax_cross_entropy_with_integer_labels", "label_smoothing", 0.1, 1.1),
         ("softmax_cross_entropy_with_integer_labels", "z_loss", 0.1, np.nan),
+        ("softmax_cross_entropy_with_integer_labels", "soft_cap", 0.8, 0.0),
+        ("linear_softmax_cross_entropy", "soft_cap", 0.8, -1.0),
+        ("linear_softmax_cross_entropy", "temperature", 0.8, np.inf),
+        ("linear_distillation_loss", "temperature", 0.8, 0.0),
+        ("linear_distillation_loss", "teacher_soft_cap", 0.8, np.nan),
         ("cosine_distance", "epsilon", 3.0, -1.0),
         ("triplet_margin_loss", "norm_degree", 1.5, 0.0),
         ("triplet_margin_loss", "eps", 0.1, -1.0),

@@ -109,11 +109,12 @@ def test_every_reduced_loss_takes_axis_name():
 @pytest.mark.across_versions
 def test_each_device_runs_the_kernel(name, kernel_support):
     loss, args, specs = problem(name)
-    loss = functools.partial(loss, implementation="mosaic")
+    options = {"dtype": jnp.bfloat16} if name.startswith(("linear_token", "linear_dist")) else {}
+    loss = functools.partial(loss, implementation="mosaic", **options)
     if LOSSES[name].takes("axis_name"):
         mapped = on_each_device(loss, specs)
     else:
-        mapped = jax.shard_map(loss, mesh=mesh_of(), in_specs=P("batch"), out_specs=P("batch"))
+        mapped = jax.shard_map(loss, mesh=mesh_of(), in_specs=tuple(specs), out_specs=P("batch"))
     text = kernels.lower_for_cuda(with_gradients(mapped, args), *args)
     assert "mosaic_gpu" in text and (name.startswith(GATHERS) or "all_gather" not in text)
 

@@ -14,7 +14,9 @@ import gpulosses
 pytestmark = pytest.mark.across_versions
 
 FUNCTIONS = [
-    name for name in gpulosses.__all__ if name not in ("BroadcastWarning", "RankTest", "nn")
+    name
+    for name in gpulosses.__all__
+    if name not in ("BroadcastWarning", "RankTest", "TokenStatistics", "nn")
 ]
 
 

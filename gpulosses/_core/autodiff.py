@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gpulosses._core.compat import block_cse, custom_jvp, is_perturbed, vary_with, with_transpose
+from gpulosses._core.compat import (
+    as_array,
+    block_cse,
+    custom_jvp,
+    is_perturbed,
+    vary_with,
+    with_transpose,
+)
 
 Formula = Callable[..., Array]
 Pullback = Callable[[Array], Any]
@@ -85,6 +92,31 @@ def with_vjp(
     else:
         attached = jax.custom_vjp(function)
         attached.defvjp(forward, lambda pullback, cotangent: pullback(cotangent))
+    return lambda *args: attached(*vary_together(args))
+
+
+def with_partial_vjp(
+    function: Callable[..., R],
+    vjp: Callable[..., tuple[R, Pullback]],
+    left_out: Callable[..., Any],
+    reference: Callable[..., R],
+) -> Callable[..., R]:
+    """As `with_vjp` with no forward mode, for a `vjp` of `*args` that leaves some gradients out.
+
+    JAX differentiates `reference` instead when one of the leaves of `left_out(*args)` varies.
+    """
+
+    def forward(*marked: Any) -> tuple[R, Pullback]:
+        args = jax.tree.map(lambda x: x.value, marked)
+        if any(x.perturbed for x in jax.tree.leaves(left_out(*marked))):
+            return jax.vjp(reference, *args)
+        return vjp(*args)
+
+    def backward(pullback: Pullback, cotangents: Any) -> Any:
+        return pullback(jax.tree.map(as_array, cotangents))
+
+    attached = jax.custom_vjp(function)
+    attached.defvjp(forward, backward, symbolic_zeros=True)
     return lambda *args: attached(*vary_together(args))
 
 

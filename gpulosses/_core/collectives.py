@@ -21,6 +21,11 @@ def sum_across(x: Array, axis_name: AxisName) -> Array:
     return x if axis_name is None else lax.psum(x, axis_name)
 
 
+def max_across(x: Array, axis_name: AxisName) -> Array:
+    """It has no derivative."""
+    return x if axis_name is None else lax.pmax(x, axis_name)
+
+
 def any_across(flags: Array, axis_name: AxisName) -> Bool[Array, ""]:
     return sum_across(jnp.any(flags).astype(jnp.int32), axis_name) > 0
 

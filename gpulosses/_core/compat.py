@@ -50,6 +50,14 @@ def is_perturbed(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
+def as_array(tangent: Any) -> Array:
+    """In a rule with `symbolic_zeros`: such a zero as an array, of the right sharding."""
+    from jax.custom_derivatives import SymbolicZero
+    from jax.interpreters.ad import zeros_like_aval
+
+    return zeros_like_aval(tangent.aval) if isinstance(tangent, SymbolicZero) else tangent
+
+
 def is_traced(value: Any) -> bool:
     from jax.core import Tracer
 

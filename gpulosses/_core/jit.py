@@ -80,7 +80,7 @@ def compiled(*static: str, **ranges: Range) -> Callable[[Callable[P, R]], Callab
             for name, allowed in ranges.items():
                 if given.get(name) is not None:
                     bad = allowed.excludes(name, given[name], *axis_names)
-                    result = jax.tree.map(functools.partial(nan_where, bad=bad), result)
+                    result = jax.tree.map(functools.partial(_spoiled, bad), result)
             return result, _Messages(dict.fromkeys(messages))
 
         traced.__name__ = function.__name__  # For profiles.
@@ -108,6 +108,10 @@ def compiled(*static: str, **ranges: Range) -> Callable[[Callable[P, R]], Callab
         return explained(checked)
 
     return decorate
+
+
+def _spoiled(bad: Array, x: Array) -> Array:
+    return nan_where(x, bad) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 
 @jax.tree_util.register_static

@@ -6,6 +6,7 @@ only the compiler knows them, and it calls back with them.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -41,11 +42,16 @@ class Coupling(NamedTuple):
 
 
 class Split(NamedTuple):
-    """The axes of an op, as in an `einsum`: a result is summed over any that it lacks."""
+    """The axes of an op, as in an `einsum`: a result is summed over any that it lacks.
+
+    It `is_joint` if no argument has them all, as in a product. Each argument's sharding then
+    counts, in their order. Otherwise the largest argument decides.
+    """
 
     arguments: Sequence[Axes]
     results: Sequence[Axes]
     coupling: Coupling | None = None
+    is_joint: bool = False
 
     @property
     def coupled(self) -> list[str]:
@@ -57,7 +63,7 @@ class Split(NamedTuple):
         arguments = [x if i is None else (*x[:i], name, *x[i:]) for x, i in pairs]
         if coupling is not None:
             coupling = coupling._replace(run=jax.vmap(coupling.run, (None, *positions)))
-        return Split(arguments, [(name, *x) for x in self.results], coupling)
+        return Split(arguments, [(name, *x) for x in self.results], coupling, self.is_joint)
 
 
 def numbered(name: str, count: int) -> Axes:
@@ -85,7 +91,8 @@ def on_each_shard(
     explanation.needs_compiling()
 
     def partition(shapes: Sequence[Any], tilings: Sequence[Any]) -> compat.Partition:
-        layout = _Layout.of(split, shapes, list(map(_as_named_sharding, tilings)))
+        groups = [tilings] if split.is_joint else [[x] for x in tilings]
+        layout = _Layout.of(split, shapes, [x for y in groups for x in _on_one_mesh(y)])
         run = functools.partial(layout.run, function)
         return compat.Partition(run, *map(layout.shardings, (split.arguments, split.results)))
 
@@ -118,13 +125,15 @@ class _Layout:
 
     @staticmethod
     def of(split: Split, shapes: Sequence[Any], shardings: Sequence[NamedSharding]) -> "_Layout":
-        """Follows the largest argument that is sharded. XLA reshards any other to match."""
+        """XLA reshards any argument that does not match."""
         lengths = {
             name: length
             for axes, shape in zip(split.arguments, shapes, strict=True)
             for name, length in zip(axes, shape, strict=True)
             if name
         }
+        if split.is_joint:
+            return _Layout(split, lengths, shardings[0].mesh, _first_come(split, shardings))
         sizes = [any(x.spec) * math.prod(y) for x, y in zip(shardings, shapes, strict=True)]
         axes, sharding = split.arguments[i := int(np.argmax(sizes))], shardings[i]
         mesh, divisions, spare = sharding.mesh, {}, ()
@@ -181,12 +190,22 @@ class _Layout:
         return lax.switch(lax.axis_index(along) - num_full + 1, branches)
 
 
-def _as_named_sharding(tiling: Int[np.ndarray, "devices axes"]) -> NamedSharding:
-    """Rebuilds a mesh from each device's position along each axis of an array.
+def _first_come(split: Split, shardings: Sequence[NamedSharding]) -> dict[str, MeshAxes]:
+    divisions: dict[str, MeshAxes] = {}
+    for axes, sharding in zip(split.arguments, shardings, strict=True):
+        for name, along in zip(axes, map(_leaves, sharding.spec), strict=False):
+            free = tuple(x for x in along if x not in _leaves(list(divisions.values())))
+            if name and free:
+                divisions.setdefault(name, free)
+    return divisions
+
+
+def _on_one_mesh(tilings: Sequence[Int[np.ndarray, "devices _axes"]]) -> list[NamedSharding]:
+    """Rebuilds a mesh from each device's position along each axis of some arrays.
 
     The compiler does not name its mesh. But along an axis of it, positions go up in equal steps.
     """
-    sizes, steps = [], []
+    tiling, sizes, steps = np.concatenate(tilings, axis=1), [], []
     while len(tiling) > 1:
         is_in_step = (tiling == np.arange(len(tiling))[:, None] * tiling[1]).all(axis=1)
         size = len(tiling) if is_in_step.all() else int(np.argmin(is_in_step))
@@ -194,11 +213,12 @@ def _as_named_sharding(tiling: Int[np.ndarray, "devices axes"]) -> NamedSharding
         steps.insert(0, tiling[1])
         tiling = tiling[::size]
     names = tuple(f"devices{i}" for i in range(len(sizes)))
-    spec = [
+    by_axis = (
         tuple(names[i] for i in np.argsort(-column) if column[i]) or None
         for column in np.transpose(steps)
-    ]
-    return NamedSharding(AbstractMesh(tuple(sizes), names), jax.P(*spec))
+    )
+    mesh = AbstractMesh(tuple(sizes), names)
+    return [NamedSharding(mesh, jax.P(*itertools.islice(by_axis, x.shape[1]))) for x in tilings]
 
 
 def _ends_empty(length: int, num_shards: int) -> bool:

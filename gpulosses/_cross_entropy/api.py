@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._categorical.heads import RowInputs, scaled_losses
+from gpulosses._categorical.soft_cap import as_scalar_option, soft_capped
 from gpulosses._core.arguments import as_floats, as_real_array, fit_to, static_shape
 from gpulosses._core.axes import Axis, entry_mask, labelled_rows, to_last
 from gpulosses._core.dispatch import CannotRun, Implementation
@@ -29,6 +30,7 @@ def softmax_cross_entropy_with_integer_labels(
     class_weights: ArrayLike | None = None,
     label_smoothing: ArrayLike = 0.0,
     z_loss: ArrayLike = 0.0,
+    soft_cap: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
     axis_name: AxisName = None,
@@ -53,6 +55,8 @@ def softmax_cross_entropy_with_integer_labels(
         label_smoothing: the share of the label, from 0 to 1, that is spread evenly over all
             unmasked classes.
         z_loss: adds this times `logsumexp(logits)²`. It must be 0 or more.
+        soft_cap: a positive number. The logits first become `soft_cap * tanh(logits / soft_cap)`,
+            so one of -inf no longer rules its class out. `where` does.
         weights: multiplies each loss. It broadcasts to the unreduced losses.
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
@@ -71,7 +75,7 @@ def softmax_cross_entropy_with_integer_labels(
     """
     # The options travel in a dict, which `compiled` leaves alone, so its work is done here.
     options = {"label_smoothing": unless_zero(label_smoothing), "z_loss": unless_zero(z_loss)}
-    options["class_weights"] = class_weights
+    options |= {"class_weights": class_weights, "soft_cap": soft_cap}
     for name, option in options.items():
         OPTION_RANGES[name].check(name, option)
     if isinstance(axis, tuple | list):
@@ -97,6 +101,11 @@ def _cross_entropy(
     given, [x] = as_real_array("logits", logits), as_floats(logits=logits)
     reducer, labels, bad = labelled_rows("logits", x, labels, axis, aggregation, ignore_index)
     logits = to_last(given if jnp.issubdtype(given.dtype, jnp.floating) else x, axis)
+    if (cap := as_scalar_option("soft_cap", given_options["soft_cap"], x.dtype)) is not None:
+        logits = soft_capped(reducer.take(x), cap)
+        if implementation is None:
+            record("xla", "XLA fuses the soft cap, where the kernel would need two more passes")
+            implementation = "xla"
     options, per_class = fit_options(reducer, labels, logits.shape[-1], given_options)
     # A bad option reaches the gradient through the rows' scales. Multiplying the result by NaN, as
     # `compiled` does, would cost another pass over a gradient that the kernel has already written.
@@ -115,7 +124,7 @@ def _cross_entropy(
         if implementation == "mosaic":
             raise CannotRun(MASKS_ONLY_ROWS)
         record("xla", MASKS_ONLY_ROWS)
-        x = nan_where(reducer.take(x, -jnp.inf), bad[..., None])
+        x = nan_where(reducer.mask(reducer.fill(logits.astype(x.dtype), -jnp.inf)), bad[..., None])
         result = reducer.reduce(reference.losses(x, labels, options, per_class, reducer.entries))
     elif (
         # A wrong guess at the cotangent costs a pass, and long rows tend to be masked afterwards.

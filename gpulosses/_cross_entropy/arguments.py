@@ -6,7 +6,7 @@ from jaxtyping import Array, ArrayLike
 from gpulosses._core import collectives
 from gpulosses._core.arguments import fit_like
 from gpulosses._core.axes import as_class_weights
-from gpulosses._core.jit import FRACTION, NON_NEGATIVE
+from gpulosses._core.jit import FRACTION, NON_NEGATIVE, POSITIVE
 from gpulosses._core.numerics import power_of_two_near
 from gpulosses._core.reduction import Reducer
 from gpulosses._core.sharding import gathered, look_up
@@ -15,6 +15,7 @@ from gpulosses._cross_entropy.reference import Options
 OPTION_RANGES = {
     "class_weights": NON_NEGATIVE,
     "label_smoothing": FRACTION._replace(static=[0]),
+    "soft_cap": POSITIVE,
     "z_loss": NON_NEGATIVE._replace(static=[0]),
 }
 
@@ -48,3 +49,20 @@ def fit_options(
     label_weight = look_up(whole / size, labels)
     reducer.weigh(reducer.ones * size, counts=label_weight)
     return Options(smoothing, z_loss, label_weight), class_weights / size
+
+
+def smoothed_over(
+    class_mask: Array, options: Options, per_class: Array | None, axis_name: collectives.AxisName
+) -> tuple[Options, Array | None]:
+    """What `fit_options` gave, with the smoothing spread over the unmasked classes alone."""
+    if options.smoothing is None:
+        return options, per_class
+    ones, kept = (
+        jnp.ones_like(options.smoothing),
+        class_mask.astype(bool).astype(options.smoothing.dtype),
+    )
+    count = jnp.maximum(collectives.sum_across(jnp.sum(kept), axis_name), 1)
+    options = options._replace(spread=ones * (len(kept) * collectives.count(axis_name) / count))
+    if per_class is None:
+        return options._replace(label_weight=ones), kept
+    return options, per_class * kept

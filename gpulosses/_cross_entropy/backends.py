@@ -1,6 +1,5 @@
 """From logits to each row's statistics, in XLA or in the kernel, and from those to the results."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from gpulosses._core.dispatch import CLUSTERS, Implementation, Kernel, Need, Op
 from gpulosses._core.numerics import safe_mul
 from gpulosses._core.partitioning import Coupling, Split, numbered
 from gpulosses._core.row_losses import short_row_kernel
-from gpulosses._cross_entropy.reference import Options, combine
+from gpulosses._cross_entropy.reference import Options
 from gpulosses._cross_entropy.statistics import RowPart, Statistics, exp_shifted, shifted
 from gpulosses._mosaic import MAX_CLUSTER_SIZE, SMEM_BYTES
 
@@ -219,13 +218,8 @@ def finish(
 ) -> Results:
     """Without a `gradient`, XLA forms one. That reads the logits again, but fuses with its user."""
     logits, labels, scales, options, class_weights, store_as, _ = inputs
-    (max_logit, label, others, mean, mean_weight), kept = statistics, labels != SKIPPED
-    log_sum = jnp.where(label == 0, jnp.log1p(others), jnp.log(others + jnp.exp(label)))
-    mean_nll = (log_sum if mean_weight is None else mean_weight * log_sum) - mean
-    terms = log_sum - label, mean_nll, max_logit + log_sum
-    losses, pullback = jax.vjp(functools.partial(combine, *terms), options)
-    per_row = jax.tree.leaves([losses, pullback(jnp.ones_like(losses))])
-    losses, *derivatives = (jnp.where(kept, x, 0) for x in per_row)
+    max_logit, kept = statistics.max_logit, labels != SKIPPED
+    losses, *derivatives = jax.tree.leaves(statistics.losses(options, kept))
 
     if gradient is None:
         terms = statistics.gradient(scales, options, num_classes or logits.shape[-1])

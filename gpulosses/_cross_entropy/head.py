@@ -56,12 +56,12 @@ class CrossEntropyHead:
 def _class_derivatives(inputs: Inputs) -> Logits | None:
     """Of the smoothing term. This is dead code unless the class weights are being trained."""
     logits, labels, scales, options, class_weights, _, axis_name = inputs
-    if class_weights is None or options.smoothing is None:
+    if class_weights is None or (mass := options.smoothing_mass) is None:
         return None
     kept = (labels != SKIPPED)[..., None]
     whole = collectives.concatenated(jnp.where(kept, logits.astype(scales.dtype), 0), axis_name, -1)
     nll = collectives.own_part(-softmax(whole).log_p, axis_name, axis=-1)
-    share = jnp.where(kept, options.smoothing[..., None] / whole.shape[-1], 0)
+    share = jnp.where(kept, mass[..., None] / whole.shape[-1], 0)
     # As for soft labels, the derivative in a weight of 0 is taken as 0 where it would be infinite.
     is_ruled_out = (fit_like(nll, "class_weights", class_weights) == 0) & jnp.isinf(nll)
     return safe_mul(broadcast_like(share, nll), jnp.where(is_ruled_out, 0, nll))

@@ -16,6 +16,15 @@ class Options(NamedTuple):
     smoothing: PerRow | None
     z_loss: PerRow | None
     label_weight: PerRow | None = None  # Only with smoothing and class weights.
+    # Only if some classes are masked, and so weigh 0: the number of all over that of the others.
+    spread: PerRow | None = None
+
+    @property
+    def smoothing_mass(self) -> PerRow | None:
+        """What multiplies the weighted mean of `-log p` over all the classes."""
+        if self.smoothing is None or self.spread is None:
+            return self.smoothing
+        return self.smoothing * self.spread
 
 
 def losses(
@@ -39,10 +48,10 @@ def losses(
 
 def combine(nll: PerRow, mean_nll: PerRow, lse: PerRow, options: Options) -> PerRow:
     """From the label's `-log p`, the weighted mean of that over the classes, and the logsumexp."""
-    smoothing, z_loss, label_weight = options
+    smoothing, z_loss, label_weight, _ = options
     total = nll if label_weight is None else safe_mul(label_weight, nll)
     if smoothing is not None:
-        total = safe_mul(1 - smoothing, total) + safe_mul(smoothing, mean_nll)
+        total = safe_mul(1 - smoothing, total) + safe_mul(options.smoothing_mass, mean_nll)
     if z_loss is not None:
         z_loss = z_loss if label_weight is None else z_loss * label_weight
         lse = jnp.where((z_loss == 0) & jnp.isinf(lse), 0, lse)

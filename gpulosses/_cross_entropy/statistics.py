@@ -1,18 +1,19 @@
 """The few numbers that a row of logits and its label reduce to, and the gradient that they give.
 
-The kernel runs these on scalars, so they keep to operations that Pallas has.
+The kernel runs all but `losses` on scalars, so they keep to operations that Pallas has.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from gpulosses._categorical.softmax import PerRow, shift_error
 from gpulosses._core.numerics import nan_where
-from gpulosses._cross_entropy.reference import Options
+from gpulosses._cross_entropy.reference import Options, combine
 
 
 class RowPart(NamedTuple):
@@ -68,6 +69,16 @@ class Statistics(NamedTuple):
             top, shifted(label_logit, top), row.sum_exp_others, row.mean_shifted, mean_weight
         )
 
+    def losses(self, options: Options, kept: Array) -> tuple[PerRow, Options]:
+        """And their derivatives in the options. Both are 0 where not `kept`."""
+        max_logit, label, others, mean, mean_weight = self
+        log_sum = jnp.where(label == 0, jnp.log1p(others), jnp.log(others + jnp.exp(label)))
+        mean_nll = (log_sum if mean_weight is None else mean_weight * log_sum) - mean
+        terms = log_sum - label, mean_nll, max_logit + log_sum
+        losses, pullback = jax.vjp(functools.partial(combine, *terms), options)
+        results = losses, *pullback(jnp.ones_like(losses))
+        return jax.tree.map(lambda x: jnp.where(kept, x, 0), results)
+
     def gradient(
         self, scale: PerRow, options: Options, num_classes: int
     ) -> tuple[PerRow, PerRow, PerRow]:
@@ -75,15 +86,15 @@ class Statistics(NamedTuple):
 
         Off the label, the gradient is `factor * exp_shifted - offset * the class's weight`.
         """
-        (smoothing, z_loss, label_weight), exp_label = options, jnp.exp(self.label_shifted)
+        (smoothing, z_loss, label_weight, _), exp_label = options, jnp.exp(self.label_shifted)
         total = self.sum_exp_others + exp_label
         factor, offset, at_label = 1 / total, jnp.zeros_like(total), -self.sum_exp_others / total
-        if smoothing is not None:
-            offset = smoothing / num_classes
+        if smoothing is not None and (mass := options.smoothing_mass) is not None:
+            offset = mass / num_classes
             if label_weight is None or self.mean_weight is None:
                 at_label += smoothing - offset
             else:
-                on_label, spread = (1 - smoothing) * label_weight, smoothing * self.mean_weight
+                on_label, spread = (1 - smoothing) * label_weight, mass * self.mean_weight
                 # Each part's own derivative, so that nothing cancels where the label weighs little.
                 at_label = on_label * at_label + spread * exp_label * factor - offset * label_weight
                 factor *= on_label + spread

@@ -19,14 +19,21 @@ class BatchBlocks:
     However the batch is sharded, each device then has its part of every block.
     """
 
-    def __init__(self, template: Array, max_size: int) -> None:
+    def __init__(self, template: Array, max_size: int, multiple: int = 1) -> None:
+        """With one axis of examples, a block can be padded to a `multiple`."""
+        max_size = max(multiple, max_size - max_size % multiple)
         shape, sizes = template.shape, list(static_shape(template))
         while (total := math.prod(sizes)) > max_size:
             longest = max(sizes)
             sizes[sizes.index(longest)] = max(ceil_div(longest, 2), max_size // (total // longest))
         self._shape = shape
         self._counts = [ceil_div(length, size) for length, size in zip(shape, sizes, strict=True)]
-        self._sizes = list(map(_block_length, shape, self._counts, sizes))
+        lengths = map(_block_length, shape, self._counts, sizes)
+        self._sizes = [multiple * ceil_div(length, multiple) for length in lengths]
+
+    @property
+    def is_single(self) -> bool:
+        return all(isinstance(count, int) and count == 1 for count in self._counts)
 
     def split(self, x: Array) -> Array:
         """To `(blocks, *examples, ...)`, padded with zeros."""
@@ -39,11 +46,12 @@ class BatchBlocks:
         x = jnp.moveaxis(x, range(1, 2 * rank, 2), range(rank))
         return x.reshape(math.prod(self._counts), *self._sizes, *rest)
 
-    def join(self, losses: Array) -> Array:
+    def join(self, x: Array) -> Array:
         rank = len(self._shape)
-        losses = losses.reshape((*self._counts, *self._sizes))
-        losses = jnp.moveaxis(losses, range(rank), range(1, 2 * rank, 2))
-        padded = losses.reshape(tuple(map(operator.mul, self._sizes, self._counts)))
+        rest = x.shape[1 + rank :]
+        x = x.reshape((*self._counts, *self._sizes, *rest))
+        x = jnp.moveaxis(x, range(rank), range(1, 2 * rank, 2))
+        padded = x.reshape((*map(operator.mul, self._sizes, self._counts), *rest))
         return padded[tuple(map(slice, self._shape))]
 
 

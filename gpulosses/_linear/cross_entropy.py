@@ -2,35 +2,40 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from gpulosses._categorical.heads import RowInputs
-from gpulosses._core import collectives
-from gpulosses._core.arguments import as_count, as_real_array, compute_dtype, fit_to
+from gpulosses._core.arguments import fit_to
 from gpulosses._core.axes import labelled_rows
-from gpulosses._core.compat import matmul_precision
-from gpulosses._core.dispatch import Implementation
+from gpulosses._core.dispatch import Implementation, Need
 from gpulosses._core.jit import compiled
-from gpulosses._core.numerics import nan_where
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
-from gpulosses._core.sharding import partitioned_by_xla, row_template, spec_of
-from gpulosses._cross_entropy.arguments import OPTION_RANGES, fit_options
+from gpulosses._cross_entropy.arguments import OPTION_RANGES, fit_options, smoothed_over
 from gpulosses._cross_entropy.head import CrossEntropyHead
-from gpulosses._linear.projection import BlockedProjection
+from gpulosses._linear import heads
+from gpulosses._linear.arguments import (
+    LAYER_RANGES,
+    STATIC,
+    LayerOptions,
+    as_block_size,
+    check_axis_names,
+    logits_like,
+)
+from gpulosses._linear.passes import Weights
+from gpulosses._linear.projection import BlockedProjection, Fusion
 
-# Each block also rewrites the kernel's whole gradient, so it needs enough examples to repay that.
-_LOGITS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**27, 1024
 
-
-@compiled("class_axis_name", "block_size", **OPTION_RANGES)
+@compiled(*STATIC, **OPTION_RANGES | LAYER_RANGES)
 def linear_softmax_cross_entropy(
     features: ArrayLike,
     kernel: ArrayLike,
     labels: ArrayLike,
     *,
     bias: ArrayLike | None = None,
+    soft_cap: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    transpose_kernel: bool = False,
+    class_mask: ArrayLike | None = None,
+    dtype: Any = None,
     where: ArrayLike | None = None,
     ignore_index: ArrayLike | None = None,
     class_weights: ArrayLike | None = None,
@@ -45,35 +50,41 @@ def linear_softmax_cross_entropy(
 ) -> Array:
     """A linear layer and its cross-entropy, without ever holding all the logits.
 
-    The loss is `softmax_cross_entropy_with_integer_labels(features @ kernel + bias, labels)`,
-    computed for one block of examples at a time. The logits, and all sums over blocks, are in
-    float32 at least.
+    The loss is `-log softmax(logits)[label]`, with
+    `logits = soft_cap * tanh((features @ kernel + bias) / soft_cap) / temperature`, computed for
+    one block of examples at a time. The logits and all sums over blocks are in float32 at least.
 
     A sum or mean and its gradient take three matrix products. With `reduction="none"` or
     `implementation="xla"` they take four.
 
     Args:
         features: the layer's inputs, of shape `(..., H)`.
-        kernel: its weights, of shape `(H, V)`. For an Equinox `Linear`, that is `weight.T`.
+        kernel: its weights, of shape `(H, V)`, or `(V, H)` with `transpose_kernel`.
         labels: class indices, of shape `(...)`. One outside the classes gives NaN.
-        bias: of shape `(V,)`. An entry of -inf rules its class out, unless labels are smoothed
-            and its class weight is not 0.
+        bias: of shape `(V,)`.
+        soft_cap: a positive number, or `None` for no cap.
+        temperature: a positive number.
+        transpose_kernel: true for a tied embedding or an Equinox `Linear`. It saves a copy.
+        class_mask: of shape `(V,)`, false for a class to rule out, such as padding. Smoothing
+            leaves it out too, and a label on it gives inf.
+        dtype: what the features and the kernel are rounded to for the products, as in Flax. Their
+            gradients keep their own dtypes.
         where: which examples count. It broadcasts to `(...)`.
         ignore_index: masks the examples that have this label.
         class_weights: of shape `(V,)`, 0 or more, as PyTorch's `weight`. A class's weight
             multiplies its `-log p` wherever that appears, under smoothing too, and the label's
             multiplies `z_loss`. `"mean"` then divides by the labels' total weight.
         label_smoothing: the share of the label, from 0 to 1, that is spread evenly over all
-            classes.
+            unmasked classes.
         z_loss: adds this times `logsumexp(logits)²`. It must be 0 or more.
         weights: multiplies each loss. It broadcasts to the unreduced losses.
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
-        class_axis_name: inside `jax.shard_map`, the mesh axis over which the columns of `kernel`
-            and the entries of `bias` and `class_weights` are sharded. Labels still index the whole
-            vocabulary.
-        block_size: the most examples in a block. `None` means `max(1024, H / 2, 2**27 / V)`.
+        class_axis_name: inside `jax.shard_map`, the mesh axis over which the classes of `kernel`
+            and the entries of `bias`, `class_mask` and `class_weights` are sharded. Labels still
+            index the whole vocabulary.
+        block_size: the most examples in a block. `None` picks one that is fast.
         implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
             `jax.jvp` needs `"xla"`.
 
@@ -87,59 +98,30 @@ def linear_softmax_cross_entropy(
         >>> print(f"{loss:.3f}")  # 2 log 4
         2.773
     """
-    if set(jax.tree.leaves(axis_name)) & set(jax.tree.leaves(class_axis_name)):
-        raise ValueError(
-            f"`axis_name={axis_name!r}` and `class_axis_name={class_axis_name!r}` share an axis, "
-            "along which no device would have a whole row. Gather the kernel along it first."
-        )
-    features, kernel, bias, dtype = _operands(features, kernel, bias)
-    shape, num_classes = features.shape[:-1], kernel.shape[1]
-    where = None if where is None else fit_to("where", where, shape)
+    check_axis_names(axis_name, class_axis_name)
+    layer_options = LayerOptions(soft_cap, temperature, transpose_kernel, class_mask, dtype)
+    features, layer = layer_options.layer(features, kernel, bias)
+    where = None if where is None else fit_to("where", where, features.shape[:-1])
     aggregation = Aggregation(where, weights, reduction, axis_name)
-    # Only the type of this stand-in for the logits is used.
-    logits_shape = (*shape, num_classes * collectives.count(class_axis_name))
-    logits = jnp.broadcast_to(row_template(features).astype(dtype)[..., None], logits_shape)
+    logits = logits_like(features, layer, class_axis_name)
     reducer, labels, bad = labelled_rows(
         "features @ kernel", logits, labels, -1, aggregation, ignore_index
     )
     given = {"class_weights": class_weights, "label_smoothing": label_smoothing, "z_loss": z_loss}
-    options, per_class = fit_options(reducer, labels, num_classes, given, class_axis_name)
-    if block_size is None:
-        block_size = max(_MIN_BLOCK_SIZE, len(kernel) // 2, _LOGITS_PER_BLOCK // num_classes)
+    options, per_class = fit_options(reducer, labels, layer.num_classes, given, class_axis_name)
+    weighs_classes = per_class is not None
+    if (mask := layer_options.mask_for(layer)) is not None:
+        options, per_class = smoothed_over(mask, options, per_class, class_axis_name)
+    is_plain = soft_cap is None and not weighs_classes
+    otherwise = "the fused kernel smooths labels only without a cap and class weights"
+    fits = Need(options.smoothing is None or is_plain, otherwise)
     projection = BlockedProjection(
-        CrossEntropyHead(implementation, class_axis_name),
-        as_count("block_size", block_size),
-        matmul_precision(),
-        is_summed=reduction != "none",
-        allows_jvp=implementation == "xla",
+        heads.on_logits(CrossEntropyHead(implementation, class_axis_name), weighs_classes),
+        Fusion("cross-entropy", needs=[fits], has_other_kernel=True),
+        as_block_size(block_size),
+        implementation,
+        class_axis_name,
     )
-
-    def scaled(scales: Array) -> Array:
-        rows = RowInputs((labels, options), nan_where(scales, bad), reducer.kept_or_all())
-        spec = jax.P() if projection.is_summed else jax.P(*spec_of(reducer.ones))
-        operands = (kernel, bias, per_class), reducer.mask(features), rows
-        losses = partitioned_by_xla(projection, spec, *operands)
-        return collectives.sum_across(losses, class_axis_name)
-
-    if reduction == "none":
-        return reducer.reduce(scaled(reducer.ones))
-    return reducer.reduce_fused(lambda scale: scaled(reducer.weights_or_ones() * scale))
-
-
-def _operands(
-    features: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None
-) -> tuple[Array, Array, Array | None, Any]:
-    """The operands and the compute dtype. The factors stay in half precision if both were."""
-    features, kernel = as_real_array("features", features), as_real_array("kernel", kernel)
-    if kernel.ndim != 2 or features.shape[-1:] != kernel.shape[:1]:
-        raise ValueError(
-            f"`features` has shape {features.shape} and `kernel` has shape {kernel.shape}, but "
-            "they must be (..., H) and (H, V). For a weight of shape (V, H), pass `weight.T`."
-        )
-    biases = [] if bias is None else [as_real_array("bias", bias)]
-    dtype = compute_dtype(features, kernel, *biases)
-    is_half = features.dtype == kernel.dtype and kernel.dtype in (jnp.bfloat16, jnp.float16)
-    if not (is_half and dtype == jnp.float32):
-        features, kernel = features.astype(dtype), kernel.astype(dtype)
-    bias = None if bias is None else fit_to("bias", bias, kernel.shape[1:], dtype)
-    return features, kernel, bias, dtype
+    return layer_options.reduced(
+        projection, reducer, Weights(layer, per_class), features, (labels, options), bad
+    )

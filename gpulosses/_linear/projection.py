@@ -1,141 +1,231 @@
-"""A projection to logits and a head on them, a block of examples at a time."""
+"""A projection to logits and a head on them, with their back ends and their derivatives."""
 
 import dataclasses
-from typing import Any
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, PyTree
 
-from gpulosses._categorical.heads import (
-    Head,
-    PerClass,
-    RowInputs,
-    scale_rows,
-    scaled_losses,
-    sum_rows,
+from gpulosses._categorical.heads import RowInputs
+from gpulosses._core import collectives, explanation
+from gpulosses._core.arguments import static_shape
+from gpulosses._core.autodiff import (
+    Pullback,
+    mask_cotangent,
+    vary_together,
+    with_partial_vjp,
 )
-from gpulosses._core.arguments import compute_dtype
-from gpulosses._core.autodiff import Pullback, vary_together, with_vjp
+from gpulosses._core.dispatch import (
+    CLUSTERS,
+    TMA,
+    WGMMA,
+    Implementation,
+    Kernel,
+    Need,
+    Op,
+    has_entries,
+)
 from gpulosses._core.numerics import safe_mul
+from gpulosses._core.partitioning import Axes, Coupling, Split, numbered
+from gpulosses._linear import passes
 from gpulosses._linear.blocks import BatchBlocks
+from gpulosses._linear.layer import Features, OutputLayer
+from gpulosses._linear.passes import Gradients, LinearHead, Weights
 
-Features = Float[Array, "*examples H"]
-# The kernel, the bias, and the head's `per_class`.
-Weights = tuple[Float[Array, "H V"], PerClass | None, PerClass | None]
+# Each block also rewrites the kernel's whole gradient, so it needs enough examples to repay that.
+_LOGITS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**27, 1024
+_FUSED_BLOCK_BYTES = 2**30
+_MIN_LOGITS_FOR_KERNEL, _MIN_CLASSES_FOR_KERNEL = 2**22, 1024
 
-_FLOAT16_LOSS_SCALE = 256
+
+class Fusion(NamedTuple):
+    """A head's form in `fused`, where the kernel of the first product runs the softmax too.
+
+    Attributes:
+        head: its name there.
+        needs: besides those of the kernel.
+        has_other_kernel: whether the plain head runs a kernel too.
+        bytes_per_logit: what it holds of a block.
+        min_block_size: of the default blocks.
+    """
+
+    head: str
+    needs: Sequence[Need] = ()
+    has_other_kernel: bool = False
+    bytes_per_logit: int = 2
+    min_block_size: int = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockedProjection:
-    """Call it for the scaled losses that `head` gives to `features @ kernel + bias`.
+    """Runs a head on the logits of one block of examples at a time.
 
     Attributes:
-        head: the loss on each block of logits.
-        block_size: the most examples in a block.
-        precision: of the matrix products.
-        is_summed: returns the sum of the losses, whose gradient takes one product fewer.
-        allows_jvp: leaves the loop over blocks to JAX's autodiff, which is slower.
+        head: in plain JAX, which gives every derivative.
+        block_size: the most examples in a block, if the user has set that.
+        implementation: `"xla"` leaves the loop over blocks to JAX's autodiff, which is slower.
+        class_axis_name: inside `shard_map`, the devices among which the classes are split.
     """
 
-    head: Head
-    block_size: int
-    precision: str
-    is_summed: bool
-    allows_jvp: bool
+    head: LinearHead
+    fusion: Fusion
+    block_size: int | None
+    implementation: Implementation
+    class_axis_name: collectives.AxisName
 
-    def __call__(self, weights: Weights, features: Features, rows: RowInputs) -> Array:
-        blocks = BatchBlocks(rows.kept, self.block_size)
-        # Padding is 0, and so it is not `kept`. The methods below take this axis of blocks.
-        features, rows = jax.tree.map(blocks.split, (features, rows))
-        if self.allows_jvp:
-            # Widening the kernel outside the loop sums its gradient over blocks in float32.
-            (kernel, bias, per_class), features, rows = vary_together((weights, features, rows))
-            weights = kernel.astype(rows.scales.dtype), bias, per_class
-            losses = self._losses(weights, features, rows)
-        else:
-            losses = with_vjp(self._losses, self._vjp, allows_jvp=False)(weights, features, rows)
-        return losses if self.is_summed else blocks.join(losses)
+    def losses(
+        self, is_summed: bool, weights: Weights, features: Features, rows: RowInputs
+    ) -> Array:
+        """The scaled losses, or their sum, whose gradient takes one product fewer."""
 
-    def _multiply(self, left: Array, right: Array, axes: Any = 1) -> Array:
-        dtype = compute_dtype(left, right)
-        return jnp.tensordot(
-            left, right, axes, precision=self.precision, preferred_element_type=dtype
+        def finish(losses: Array) -> Array:
+            return jnp.sum(losses) if is_summed else losses
+
+        def vjp(*args: Any) -> tuple[Array, Pullback]:
+            if not is_summed:
+                return self.values(*args), jax.tree_util.Partial(self._pull_back_each, *args)
+            # A sum's gradient is known up to a factor, so it is found while each block is at hand.
+            gradients = self.gradients(*args)
+            total = jnp.sum(safe_mul(args[2].scales, gradients.losses))
+            return total, jax.tree_util.Partial(_pull_back_sum, *args, gradients)
+
+        return self.differentiable(finish, vjp, weights, features, rows)
+
+    def differentiable(self, finish: Callable[[PyTree], PyTree], vjp: Any, *args: Any) -> PyTree:
+        """`finish` of the values. `vjp` need not give derivatives in the caps and other options."""
+
+        def by_autodiff(weights: Weights, features: Features, rows: RowInputs) -> PyTree:
+            weights, features, rows = vary_together((weights, features, rows))
+            blocks, wide = self._blocks(weights, rows), weights.map_layers(OutputLayer.widened)
+            return finish(passes.values_of(self.head, blocks, wide, features, rows))
+
+        if self.implementation == "xla":
+            explanation.record("xla", 'the call passes implementation="xla"')
+            return by_autodiff(*args)
+        return with_partial_vjp(lambda *x: finish(self.values(*x)), vjp, _options, by_autodiff)(
+            *args
         )
 
-    def _logits(self, weights: Weights, features: Features) -> Array:
-        kernel, bias, _ = weights
-        product = self._multiply(features.astype(kernel.dtype), kernel)
-        return product if bias is None else product + jnp.broadcast_to(bias, product.shape)
+    def values(self, weights: Weights, features: Features, rows: RowInputs) -> PyTree:
+        return self._dispatch(passes.values_of, weights, features, rows)
 
-    def _losses(self, weights: Weights, features: Features, rows: RowInputs) -> Array:
-        def of_block(block: tuple[Features, RowInputs]) -> Array:
-            return scaled_losses(self.head, self._logits(weights, block[0]), block[1], weights[2])
+    def gradients(self, weights: Weights, features: Features, rows: RowInputs) -> Gradients:
+        layer, count = weights.layer, math.prod(static_shape(rows.kept))
+        # A sum over blocks is in float32 anyway, and waits for its cotangent to be rounded once.
+        is_single = count <= self._fused_block_size(layer, count)
+        dtype = (
+            jnp.bfloat16 if is_single and layer.kernel.dtype == jnp.bfloat16 else rows.scales.dtype
+        )
+        loop = functools.partial(passes.gradients_of, kernel_dtype=dtype)
+        return self._dispatch(loop, weights, features, rows)
 
-        losses = lax.map(jax.checkpoint(of_block, prevent_cse=False), (features, rows))
-        return jnp.sum(losses) if self.is_summed else losses
-
-    def _vjp(self, _: Any, *args: Any) -> tuple[Array, Pullback]:
-        # A sum's gradient is known up to a factor, so it is found while each block is at hand.
-        value, gradients = self._gradients(*args) if self.is_summed else (self._losses(*args), None)
-        return value, jax.tree_util.Partial(self._pullback, *args, gradients)
-
-    def _pullback(
-        self,
-        weights: Weights,
-        features: Features,
-        rows: RowInputs,
-        gradients: Any,
-        cotangent: Array,
+    def _pull_back_each(
+        self, weights: Weights, features: Features, rows: RowInputs, cotangent: Array
     ) -> Any:
-        if gradients is None:
-            _, gradients = self._gradients(
-                weights, features, rows._replace(scales=rows.scales * cotangent)
-            )
-        else:
-            factor = jnp.where(jnp.any(rows.kept), cotangent, 0)
-            gradients = jax.tree.map(lambda x: x.astype(factor.dtype) * factor, gradients)
-        (d_kernel, *d_rest), (d_features, d_targets, d_scales) = gradients
-        d_rows = RowInputs._make(
-            [d_targets, d_scales if self.is_summed else d_scales * cotangent, None]
-        )
-        return (d_kernel.astype(features.dtype), *d_rest), d_features.astype(features.dtype), d_rows
+        gradients = self.gradients(weights, features, rows._replace(scales=rows.scales * cotangent))
+        return as_cotangents(weights, features, gradients, gradients.losses * cotangent)
 
-    def _gradients(
-        self, weights: Weights, features: Features, rows: RowInputs
-    ) -> tuple[Array, Any]:
-        """The sum of the scaled losses, and its gradients, which are not yet rounded to float16."""
-        (kernel, bias, per_class), dtype = weights, rows.scales.dtype
-        # In float16 the scales would make the logits' gradient underflow. So the head gets a fixed
-        # loss scale instead, and the true scales are applied in float32, relative to the largest.
-        is_float16, sizes = kernel.dtype == jnp.float16, lax.stop_gradient(jnp.abs(rows.scales))
-        max_scale = jnp.max(sizes, initial=0, where=jnp.isfinite(sizes))
-        max_scale = jnp.where(max_scale > 0, max_scale, 1)
+    def _blocks(self, weights: Weights, rows: RowInputs) -> BatchBlocks:
+        layer = weights.layer
+        default = max(_MIN_BLOCK_SIZE, layer.width, _LOGITS_PER_BLOCK // layer.num_classes)
+        return BatchBlocks(rows.kept, self.block_size or default)
 
-        def step(sums: Any, block: tuple[Features, RowInputs]) -> Any:
-            features, rows = block
-            scales, example_axes = rows.scales, tuple(range(rows.scales.ndim))
-            if is_float16:
-                rows = rows._replace(scales=jnp.full_like(scales, _FLOAT16_LOSS_SCALE))
-            logits = self._logits(weights, features)
-            losses, d_logits, *derivatives = self.head(logits, rows, per_class, kernel.dtype)
-            d_targets, d_classes = scale_rows(derivatives, scales)
-            d_features, d_offsets = self._multiply(d_logits, kernel.T), d_logits.astype(dtype)
-            if is_float16:
-                d_features = scale_rows(d_features, scales / _FLOAT16_LOSS_SCALE)
-                features = scale_rows(features, scales / max_scale).astype(kernel.dtype)
-                d_offsets = scale_rows(d_offsets, scales / max_scale)
-            else:
-                d_features = d_features.astype(kernel.dtype)
-            d_bias = None if bias is None else sum_rows(d_offsets)
-            d_kernel = self._multiply(features, d_logits, (example_axes, example_axes))
-            sums = jax.tree.map(jnp.add, sums, (d_kernel, d_bias, sum_rows(d_classes)))
-            return sums, (d_features, d_targets, losses)
+    def _fused_block_size(self, layer: OutputLayer, count: int) -> int:
+        if self.block_size:
+            return self.block_size
+        row_bytes = self.fusion.bytes_per_logit * layer.num_classes
+        size = max(self.fusion.min_block_size, layer.width, _FUSED_BLOCK_BYTES // row_bytes)
+        # One block saves the float32 sum, and so may hold that many more bytes of logits.
+        return count if count <= size + 4 * layer.kernel.size // row_bytes else size
 
-        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, dtype), weights)
-        sums, per_example = lax.scan(step, zeros, (features, rows))
-        if is_float16:
-            sums = *jax.tree.map(lambda x: x * (max_scale / _FLOAT16_LOSS_SCALE), sums[:2]), sums[2]
-        return jnp.sum(safe_mul(rows.scales, per_example[-1])), (sums, per_example)
+    def _dispatch(self, loop: Any, weights: Weights, features: Features, rows: RowInputs) -> PyTree:
+        """Runs a `loop` from `passes` with the plain head or the fused one."""
+        arrays, structure = jax.tree.flatten((features, weights, rows))
+        sizes = self._fused_block_size, weights.layer.num_classes
+
+        def in_xla(*arrays: Array) -> PyTree:
+            features, weights, rows = structure.unflatten(arrays)
+            blocks, cast = self._blocks(weights, rows), weights.map_layers(OutputLayer.cast)
+            return loop(self.head, blocks, cast, features, rows)
+
+        def in_kernel(axis_name: collectives.AxisName, *arrays: Array) -> list[Array]:
+            from gpulosses._linear.fused import run_fused
+
+            features, weights, rows = structure.unflatten(arrays)
+            results = run_fused(self.fusion.head, loop, *sizes, axis_name, weights, features, rows)
+            return jax.tree.leaves(results)
+
+        def op(split: Split) -> Op:
+            kernels = [self._kernel(functools.partial(in_kernel, None), weights)]
+            options = self.implementation, self.fusion.has_other_kernel
+            return Op(lambda *x: jax.tree.leaves(in_xla(*x)), kernels, split, *options)
+
+        if not op(Split([], [])).candidates(features):
+            return in_xla(*arrays)
+        results = jax.eval_shape(in_xla, *arrays)
+        axes = _axes(weights, features, rows, results)
+        split = Split(*axes, Coupling("classes", in_kernel), is_joint=True)
+        return jax.tree.structure(results).unflatten(op(split)(*arrays))
+
+    def _kernel(self, run: Callable[..., list[Array]], weights: Weights) -> Kernel:
+        layers = [x for x in (weights.layer, weights.teacher) if x]
+        num_classes = weights.layer.num_classes
+
+        def wins(features: tuple[int, ...], *_: tuple[int, ...]) -> Need:
+            if num_classes < _MIN_CLASSES_FOR_KERNEL:
+                return Need(False, f"XLA is faster below {_MIN_CLASSES_FOR_KERNEL:,} classes")
+            return has_entries(_MIN_LOGITS_FOR_KERNEL, (*features[:-1], num_classes))
+
+        is_bfloat16 = all(x.dtype == jnp.bfloat16 for x in layers)
+        needs = [
+            Need(is_bfloat16, "the fused kernel needs products in bfloat16, which `dtype` can set"),
+            Need(self.class_axis_name is None, "the fused kernel takes no `class_axis_name`"),
+            Need(all(x.width for x in layers), "the fused kernel needs at least one feature"),
+            *self.fusion.needs,
+        ]
+        settings = self.fusion.head, self.block_size
+        return Kernel("fused head", run, [TMA, CLUSTERS, WGMMA], needs, wins, settings=settings)
+
+
+def as_cotangents(weights: Weights, features: Features, gradients: Gradients, d_scales: Any) -> Any:
+    """In the structure and dtypes of `(weights, features, rows)`."""
+    nothing = jax.tree.map(lambda _: None, weights.layer)
+    d_kernel = gradients.d_kernel.astype(weights.layer.kernel.dtype)
+    d_layer = nothing.replace(kernel=d_kernel, bias=gradients.d_bias)
+    d_weights = Weights(d_layer, gradients.d_class_weights)
+    d_rows = RowInputs._make([gradients.d_targets, d_scales, None])
+    return d_weights, gradients.d_features.astype(features.dtype), d_rows
+
+
+def _pull_back_sum(
+    weights: Weights, features: Features, rows: RowInputs, gradients: Gradients, cotangent: Array
+) -> Any:
+    factor = mask_cotangent(jnp.any(rows.kept), cotangent)
+    gradients = jax.tree.map(lambda x: x.astype(factor.dtype) * factor, gradients)
+    return as_cotangents(weights, features, gradients, gradients.losses)
+
+
+def _options(weights: Weights, *_: Any) -> PyTree:
+    layers = (x for x in (weights.layer, weights.teacher) if x)
+    return weights.beta, [(x.soft_cap, x.temperature) for x in layers]
+
+
+def _axes(
+    weights: Weights, features: Features, rows: RowInputs, results: PyTree
+) -> tuple[list[Axes], list[Axes]]:
+    examples = numbered("rows", rows.kept.ndim)
+
+    def by_example(tree: PyTree) -> list[Axes]:
+        return [(*examples, *[None] * (x.ndim - len(examples))) for x in jax.tree.leaves(tree)]
+
+    def by_class(tree: PyTree) -> list[Axes]:
+        matrix = ("classes", None) if weights.layer.transposed else (None, "classes")
+        return [[(), ("classes",), matrix][x.ndim] for x in jax.tree.leaves(tree)]
+
+    shared, own = (results[:3], results[3:]) if isinstance(results, Gradients) else (None, results)
+    arguments = by_example(features) + by_class(weights) + by_example(rows)
+    return arguments, by_class(shared) + by_example(own)

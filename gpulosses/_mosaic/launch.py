@@ -21,11 +21,13 @@ def launch(
     results: Any,
     num_blocks: int,
     cluster_size: int = 1,
+    num_warpgroups: int = 1,
     **scratch: Any,
 ) -> Callable[..., Any]:
     """A kernel with the shapes and dtypes of `results`, whose blocks are numbered by `block_index`.
 
     With a `cluster_size`, each is a cluster of that many blocks, along the axis `"cluster"`.
+    If a block has several warpgroups, they lie along the axis `"warpgroup"`.
     Threads synchronise only at `intrinsics.synchronize`, `commit_smem` and `wait_smem_to_gmem`.
     """
 
@@ -41,6 +43,8 @@ def launch(
         grid_names=("block",),
         cluster=(cluster_size,) if cluster_size > 1 else (),
         cluster_names=("cluster",) if cluster_size > 1 else (),
+        num_threads=num_warpgroups if num_warpgroups > 1 else None,
+        thread_name="warpgroup" if num_warpgroups > 1 else None,
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(
             approx_math=True,

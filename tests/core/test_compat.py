@@ -89,6 +89,16 @@ def test_is_perturbed():
     assert not compat.is_perturbed(np.zeros(2, jax.dtypes.float0))
 
 
+def test_as_array():
+    function = jax.custom_vjp(lambda x: (x, x))
+    function.defvjp(
+        lambda x: ((x.value, x.value), None),
+        lambda _, both: (compat.as_array(both[0]) + 2 * compat.as_array(both[1]),),
+        symbolic_zeros=True,
+    )
+    assert jax.grad(lambda x: function(x)[1])(1.0) == 2
+
+
 def test_is_traced():
     assert jax.jit(compat.is_traced)(1.0) and not compat.is_traced(jnp.ones(2))
 

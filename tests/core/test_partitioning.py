@@ -272,7 +272,7 @@ def test_any_mesh_is_rebuilt_from_the_tiling():
 
     for order, cut, end in itertools.product(itertools.permutations(sizes), range(4), range(4)):
         tiling = tiling_of([order[:cut], order[cut:end]], sizes, places)
-        rebuilt = partitioning._as_named_sharding(tiling)
+        [rebuilt] = partitioning._on_one_mesh([tiling])
         shape = rebuilt.mesh.shape
         indices = np.indices(tuple(shape.values())).reshape(len(shape), -1)
         again = tiling_of(rebuilt.spec, shape, dict(zip(shape, indices, strict=True)))

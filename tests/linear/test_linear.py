@@ -175,11 +175,12 @@ def test_holds_only_a_block_of_logits(options):
     assert scratch < 4 * 2**16 * 2**13 / 16
 
 
-def test_a_mean_takes_three_products_and_the_kernel(kernel_support):
-    shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(5000, 64), (64, 131072)]]
+@pytest.mark.parametrize(("dtype", "in_xla"), [("bfloat16", 2), ("float32", 3)])
+def test_a_mean_takes_three_products_and_one_kernel(dtype, in_xla, kernel_support):
+    shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(5000, 64), (64, 131072)]]
     gradient = jax.value_and_grad(lambda *x: linear(*x, 0, reduction="mean"), (0, 1))
     text = kernels.lower_for_cuda(gradient, *shapes)
-    assert text.count("dot_general") == 3 and text.count("@mosaic_gpu") == 1
+    assert text.count("dot_general") == in_xla and text.count("@mosaic_gpu") == 1
 
 
 def test_bad_arguments():

@@ -1,0 +1,79 @@
+"""The three heads in plain JAX, on one block of examples.
+
+With the classes on several devices, only the first gets a loss, so sum those over the devices.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gpulosses._categorical.heads import Head, RowInputs, scale_rows, scaled_losses
+from gpulosses._categorical.softmax import Logits, PerRow
+from gpulosses._core import collectives
+from gpulosses._core.collectives import AxisName
+from gpulosses._core.numerics import safe_mul
+from gpulosses._linear.divergence import divergence
+from gpulosses._linear.layer import Features
+from gpulosses._linear.passes import BlockGradient, LinearHead, Weights
+from gpulosses._linear.statistics import LOWEST_EXPONENT, Summary, columns_of, summarize
+
+
+def on_logits(head: Head, weighs_classes: bool) -> LinearHead:
+    def values(weights: Weights, features: Features, rows: RowInputs) -> PerRow:
+        return scaled_losses(head, weights.layer.logits(features), rows, weights.class_weights)
+
+    def gradient(weights: Weights, features: Features, rows: RowInputs) -> BlockGradient:
+        layer, products = weights.layer, weights.layer.products(features)
+        store_as = layer.dtype if layer.is_affine else None
+        result = head(layer.logits_of(products), rows, weights.class_weights, store_as)
+        d_products = layer.pull_back(products, result.d_logits)
+        by_class = result.class_derivatives if weighs_classes else None
+        return BlockGradient(d_products, result.losses, result.target_derivatives, None, by_class)
+
+    return LinearHead(values, gradient, weighs_classes)
+
+
+def token_statistics(axis_name: AxisName) -> LinearHead:
+    """Its targets are the labels, and for the gradient also a `Summary` and `Coefficients`."""
+
+    def values(weights: Weights, features: Features, rows: RowInputs) -> Summary:
+        logits = jnp.where(rows.kept[..., None], weights.layer.logits(features), 0)
+        return summarize(logits, rows.targets, axis_name)
+
+    def gradient(weights: Weights, features: Features, rows: RowInputs) -> BlockGradient:
+        (labels, summary, coefficients), layer = rows.targets, weights.layer
+        constant, slope, at_label = (x[..., None] for x in scale_rows(coefficients, rows.scales))
+        products = layer.products(features)
+        logits = jnp.where(rows.kept[..., None], layer.logits_of(products), -jnp.inf)
+        log_p = jnp.maximum(summary.log_p(logits), LOWEST_EXPONENT)
+        is_label = columns_of(logits, axis_name) == labels[..., None]
+        d_logits = jnp.where(is_label, at_label, jnp.exp(log_p) * (constant + slope * log_p))
+        return BlockGradient(layer.pull_back(products, d_logits))
+
+    return LinearHead(values, gradient)
+
+
+def distillation(beta: float | None, axis_name: AxisName) -> LinearHead:
+    """Its targets are the teacher's features. Without a fixed `beta`, the weights hold it."""
+
+    def evaluate(logits: Logits, weights: Weights, rows: RowInputs) -> tuple[PerRow, Logits]:
+        both = logits, weights.teacher.logits(rows.targets)  # pyright: ignore
+        both = (jnp.where(rows.kept[..., None], x, 0) for x in both)
+        log_p = (summarize(x, None, axis_name).log_p(x) for x in both)
+        share = weights.beta if beta is None else beta
+        losses, d_logits = divergence(*log_p, share, axis_name)  # pyright: ignore
+        return on_first_device(losses, axis_name), scale_rows(d_logits, rows.scales)
+
+    def values(weights: Weights, features: Features, rows: RowInputs) -> PerRow:
+        return safe_mul(rows.scales, evaluate(weights.layer.logits(features), weights, rows)[0])
+
+    def gradient(weights: Weights, features: Features, rows: RowInputs) -> BlockGradient:
+        layer, products = weights.layer, weights.layer.products(features)
+        losses, d_logits = evaluate(layer.logits_of(products), weights, rows)
+        d_logits = jnp.where(rows.kept[..., None], d_logits, 0)
+        return BlockGradient(layer.pull_back(products, d_logits), losses)
+
+    return LinearHead(values, gradient)
+
+
+def on_first_device(x: Array, axis_name: AxisName) -> Array:
+    return x if axis_name is None else jnp.where(collectives.index(axis_name) == 0, x, 0)
