@@ -97,14 +97,14 @@ def reduce_in_thread(x, fragment, is_max):
     return (jnp.max if is_max else jnp.sum)(by_thread(x, fragment), (0, 2))
 
 
-def map_tiles(name, epilogue, left, right, per_row, per_column, *, transposed, takes_turns):
+def map_tiles(name, epilogue, left, right, per_row, per_column, transposed):
     """`products.map_tiles` in plain JAX, which is far quicker and can run on several devices."""
     from gpulosses._mosaic import products
 
     right, width = right.T if transposed else right, products.TILE_WIDTH
     assert len(left) % products.ROW_MULTIPLE == 0
     assert all(side % products.SIDE_MULTIPLE == 0 for side in right.shape)
-    length = right.shape[1] + -right.shape[1] % (width if takes_turns else 2 * width)
+    length = right.shape[1] + -right.shape[1] % products.BLOCK_WIDTH
 
     def in_tiles(x):
         padding = [(0, 0)] * (x.ndim - 1) + [(0, length - x.shape[-1])]
@@ -118,6 +118,13 @@ def map_tiles(name, epilogue, left, right, per_row, per_column, *, transposed, t
     return jax.tree.map(
         lambda x: x.T if x.ndim == 2 else x.reshape(len(x), -1)[:, : right.shape[1]], results
     )
+
+
+def map_rows(name, function, *arrays):
+    """`short_rows.map_rows` in plain JAX."""
+    full = (jnp.broadcast_to(x, (*arrays[0].shape[:2], x.shape[2])) for x in arrays)
+    results = jax.vmap(jax.vmap(function))(*(x[..., 0] if x.shape[2] == 1 else x for x in full))
+    return jax.tree.map(jnp.atleast_3d, results)
 
 
 @contextlib.contextmanager

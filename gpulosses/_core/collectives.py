@@ -1,11 +1,13 @@
 """Collectives along the mesh axis that `axis_name` names. With `None`, there is one device."""
 
 from collections.abc import Hashable
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+T = TypeVar("T")
 AxisName = Hashable | tuple[Hashable, ...] | None
 
 
@@ -17,7 +19,7 @@ def index(axis_name: AxisName) -> Int[Array, ""] | int:
     return 0 if axis_name is None else lax.axis_index(axis_name)
 
 
-def sum_across(x: Array, axis_name: AxisName) -> Array:
+def sum_across(x: T, axis_name: AxisName) -> T:
     return x if axis_name is None else lax.psum(x, axis_name)
 
 

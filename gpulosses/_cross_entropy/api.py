@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._categorical.heads import RowInputs, scaled_losses
-from gpulosses._categorical.soft_cap import as_scalar_option, soft_capped
-from gpulosses._core.arguments import as_floats, as_real_array, fit_to, static_shape
-from gpulosses._core.axes import Axis, entry_mask, labelled_rows, to_last
+from gpulosses._categorical.soft_cap import as_scalar_option
+from gpulosses._core.arguments import as_floats, as_real_array, fit_like, fit_to, static_shape
+from gpulosses._core.axes import Axis, RowReducer, entry_mask, labelled_rows, to_last
 from gpulosses._core.dispatch import CannotRun, Implementation
 from gpulosses._core.explanation import explained, record
 from gpulosses._core.jit import compiled
@@ -101,12 +101,9 @@ def _cross_entropy(
     given, [x] = as_real_array("logits", logits), as_floats(logits=logits)
     reducer, labels, bad = labelled_rows("logits", x, labels, axis, aggregation, ignore_index)
     logits = to_last(given if jnp.issubdtype(given.dtype, jnp.floating) else x, axis)
-    if (cap := as_scalar_option("soft_cap", given_options["soft_cap"], x.dtype)) is not None:
-        logits = soft_capped(reducer.take(x), cap)
-        if implementation is None:
-            record("xla", "XLA fuses the soft cap, where the kernel would need two more passes")
-            implementation = "xla"
     options, per_class = fit_options(reducer, labels, logits.shape[-1], given_options)
+    if (cap := as_scalar_option("soft_cap", given_options["soft_cap"], x.dtype)) is not None:
+        options = options._replace(soft_cap=fit_like(reducer.ones, "soft_cap", cap))
     # A bad option reaches the gradient through the rows' scales. Multiplying the result by NaN, as
     # `compiled` does, would cost another pass over a gradient that the kernel has already written.
     bad_option = jnp.zeros((), bool)
@@ -124,7 +121,8 @@ def _cross_entropy(
         if implementation == "mosaic":
             raise CannotRun(MASKS_ONLY_ROWS)
         record("xla", MASKS_ONLY_ROWS)
-        x = nan_where(reducer.mask(reducer.fill(logits.astype(x.dtype), -jnp.inf)), bad[..., None])
+        x = reducer.take(x, -jnp.inf) if cap is None else _take_capped(reducer, x, options)
+        x = nan_where(x, bad[..., None])
         result = reducer.reduce(reference.losses(x, labels, options, per_class, reducer.entries))
     elif (
         # A wrong guess at the cotangent costs a pass, and long rows tend to be masked afterwards.
@@ -140,3 +138,8 @@ def _cross_entropy(
     else:
         result = reducer.reduce(scaled(reducer.ones))
     return result + nan_where(jnp.zeros((), x.dtype), bad_option)
+
+
+def _take_capped(reducer: RowReducer, x: Array, options: reference.Options) -> Array:
+    """Masks before the cap, to keep a NaN out of its derivative, and after, as it lifts -inf."""
+    return reducer.mask(reducer.fill(options.capped(reducer.take(x)), -jnp.inf))

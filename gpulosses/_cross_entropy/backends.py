@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from gpulosses._categorical.soft_cap import soft_cap_derivative
 from gpulosses._categorical.softmax import Logits, PerRow, at_label, one_hot
 from gpulosses._core import collectives
 from gpulosses._core.arguments import fit_like, static_shape
@@ -75,7 +76,7 @@ def row_op(inputs: Inputs, implementation: Implementation, *, partial: bool = Fa
     settings = [x is None for x in (*inputs.options, inputs.class_weights)], inputs.store_as
     kernel = Kernel("cross-entropy", in_kernel, [], needs, lambda *_: wins, settings=settings)
     kernels = holding_rows(kernel, length * dtype.itemsize)
-    if not partial:
+    if not partial and inputs.options.soft_cap is None:
         run = inputs.flatten(_on_short_rows)
         short = short_row_kernel(kernel.name, run, inputs.logits, needs, MAX_SHORT_ROW)
         kernels.insert(0, short._replace(settings=settings))
@@ -159,12 +160,14 @@ def _in_xla(inputs: Inputs) -> Results:
 def _statistics(inputs: Inputs) -> Statistics:
     logits, labels, scales, *_ = inputs
     label_logit = at_label(one_hot(labels, logits.shape[-1]), logits.astype(scales.dtype))
-    return inputs.statistics(_partial_in_xla(inputs), label_logit)
+    return inputs.statistics(_partial_in_xla(inputs), inputs.options.capped(label_logit))
 
 
 def _partial_in_xla(inputs: Inputs) -> RowPart:
-    logits, labels, scales, *_ = inputs
-    top = jnp.max(logits, axis=-1, keepdims=True).astype(scales.dtype)
+    logits, labels, scales, options, *_ = inputs
+    top = options.capped(jnp.max(logits, axis=-1, keepdims=True).astype(scales.dtype))
+    if options.soft_cap is not None:
+        logits = options.capped(block_cse(logits))  # Shared with the gradient, it would be stored.
     others = jnp.where(one_hot(labels, logits.shape[-1]), 0, exp_shifted(block_cse(logits), top))
     terms, fraction = shifted(logits.astype(scales.dtype), top), jnp.ones_like(scales)
     if inputs.class_weights is not None:
@@ -207,7 +210,7 @@ def _run_kernel(inputs: Inputs) -> tuple[RowPart, Logits | None]:
 
 def gather_label_logit(inputs: Inputs) -> PerRow:
     picked = jnp.take_along_axis(inputs.logits, inputs.labels[..., None], axis=-1, mode="clip")
-    return picked[..., 0].astype(inputs.scales.dtype)
+    return inputs.options.capped(picked[..., 0].astype(inputs.scales.dtype))
 
 
 def finish(
@@ -226,7 +229,11 @@ def finish(
         factor, offset, on_label = (x[..., None] for x in terms)
         if class_weights is not None:
             offset *= lax.broadcast_to_rank(class_weights, offset.ndim)
-        gradient = factor * exp_shifted(logits, max_logit[..., None]) - offset
+        gradient = factor * exp_shifted(options.capped(logits), max_logit[..., None]) - offset
         gradient = jnp.where(one_hot(labels, logits.shape[-1]), on_label, gradient)
+        if options.soft_cap is not None:
+            gradient *= soft_cap_derivative(
+                logits.astype(scales.dtype), options.soft_cap[..., None]
+            )
         gradient = jnp.where(kept[..., None], gradient, 0)
     return [losses, gradient if store_as is None else gradient.astype(store_as), *derivatives]

@@ -46,6 +46,8 @@ class CrossEntropyHead:
             fast = inputs.flatten(functools.partial(backends.across_devices, self.implementation))
         evaluate = with_derivatives_of(inputs.flatten(_by_autodiff), fast)
         losses, d_logits, *derivatives = evaluate(*inputs.arrays())
+        if options.soft_cap is not None:  # This is dead code unless the cap is being trained.
+            derivatives[-1] = _by_autodiff(inputs)[-1]
         if self.class_axis_name is not None:
             is_first = collectives.index(self.class_axis_name) == 0
             losses, *derivatives = (jnp.where(is_first, x, 0) for x in (losses, *derivatives))
@@ -59,7 +61,8 @@ def _class_derivatives(inputs: Inputs) -> Logits | None:
     if class_weights is None or (mass := options.smoothing_mass) is None:
         return None
     kept = (labels != SKIPPED)[..., None]
-    whole = collectives.concatenated(jnp.where(kept, logits.astype(scales.dtype), 0), axis_name, -1)
+    capped = options.capped(jnp.where(kept, logits.astype(scales.dtype), 0))
+    whole = collectives.concatenated(capped, axis_name, -1)
     nll = collectives.own_part(-softmax(whole).log_p, axis_name, axis=-1)
     share = jnp.where(kept, mass[..., None] / whole.shape[-1], 0)
     # As for soft labels, the derivative in a weight of 0 is taken as 0 where it would be infinite.
@@ -75,7 +78,7 @@ def _by_autodiff(inputs: Inputs) -> Results:
         class_weights = collectives.concatenated(class_weights, axis_name)
 
     def losses(logits: Logits, options: Options) -> PerRow:
-        masked = jnp.where(kept[..., None], logits, 0)
+        masked = options.capped(jnp.where(kept[..., None], logits, 0))
         return jnp.where(
             kept, reference.losses(masked, jnp.maximum(labels, 0), options, class_weights), 0
         )

@@ -14,14 +14,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from gpulosses._categorical.soft_cap import capped_in_a_kernel
 from gpulosses._categorical.softmax import Logits, shift_error
 from gpulosses._cross_entropy.backends import Inputs
 from gpulosses._cross_entropy.kernel_rows import TILE, RowPlan, RowShard, Window
 from gpulosses._cross_entropy.statistics import RowPart, exp_shifted, shifted
-from gpulosses._mosaic import cluster
+from gpulosses._mosaic import WARPGROUP, cluster
 from gpulosses._mosaic.launch import f32_array, launch, pad_to
 from gpulosses._mosaic.pipeline import start_copy, wait_for_copies
 from gpulosses._mosaic.registers import precise_exp
+from gpulosses._mosaic.vectorize import vectorized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +51,8 @@ class RowKernel:
                 results = [x.reshape(size, -1, *x.shape[1:]) for x in flat]
             return results, [True] * len(results)
 
-        per_row = [labels.astype(jnp.int32), (scales, options) if self._writes_gradient else ()]
+        per_row = [labels.astype(jnp.int32), options.soft_cap]
+        per_row.append((scales, options) if self._writes_gradient else ())
         flat = map(jnp.ravel, jax.tree.leaves(per_row))
         partials, *gradient = run(class_weights, logits.reshape(-1, logits.shape[-1]), *flat)
         by_block = jnp.moveaxis(partials, 0, -1).reshape(*partials.shape[1:], *labels.shape)
@@ -94,6 +97,7 @@ class RowKernel:
         scratch: Any,
     ) -> None:
         (label, *scale_and_options), (partials, *gradient) = scalars, results
+        cap = None if self.inputs.options.soft_cap is None else scale_and_options.pop(0)
         buffer, loaded, gather_buffer = scratch
         plan, dtype = shard.plan, self.inputs.store_as
         gathers = self._writes_gradient and plan.cluster_size > 1
@@ -107,21 +111,23 @@ class RowKernel:
             label_logit = logits[shard.position(label if self._writes_gradient else 0)]
             if plan.body_size:
                 wait_for_copies(loaded)
-            own = self._partial(shard, buffer, edges, label, weights_at)
+            own = self._partial(shard, buffer, edges, label, weights_at, cap)
             for index, value in enumerate(own):
                 partials[shard.row, shard.rank, index] = value
             if not self._writes_gradient:
                 return
             gathered = cluster.all_gather(own, gather_buffer) if gathers else [own]
             whole = RowPart.merge([RowPart(*x) for x in gathered], self._exp_shifted)
-            statistics = self.inputs.statistics(whole, label_logit.astype(jnp.float32))
+            statistics = self.inputs.statistics(whole, _capped(label_logit, cap)[0])
             scale, options = jax.tree.structure(self.inputs[2:4]).unflatten(scale_and_options)
             factor, offset, at_label = statistics.gradient(scale, options, plan.length)
 
             def write(window: Window, x: Array, _: None = None) -> None:
-                exps = self._exp_shifted(x.astype(jnp.float32), statistics.max_logit)
+                x, slopes = _capped(x, cap, window)
+                exps = self._exp_shifted(x, statistics.max_logit)
                 offsets = offset if weights_at is None else offset * weights_at(window)
                 values = jnp.where(window.is_at(label), at_label, factor * exps - offsets)
+                values = values if slopes is None else values * slopes
                 shard.view(gradient[0], window)[...] = values.astype(dtype)
 
             shard.fold(write, None, buffer)
@@ -133,14 +139,20 @@ class RowKernel:
             pl.when(label < 0)(lambda: shard.clear(gradient[0]))
 
     def _partial(
-        self, shard: RowShard, buffer: Any, edges: list[Array], label: Array, weights_at: Any
+        self,
+        shard: RowShard,
+        buffer: Any,
+        edges: list[Array],
+        label: Array,
+        weights_at: Any,
+        cap: Any,
     ) -> RowPart:
-        wide_edges = list(zip(shard.edges, (x.astype(jnp.float32) for x in edges), strict=True))
         needs_mean = self.inputs.options.smoothing is not None  # Otherwise `mean_shifted` is junk.
         tile, share = shard.tile(0), 1 / shard.plan.length
-        max_logit = shard.largest(buffer, edges)
+        max_logit, _ = _capped(shard.largest(buffer, edges), cap)
 
         def terms(window: Window, x: Array) -> list[Array]:
+            x, _ = _capped(x, cap, window)
             others = jnp.where(window.is_at(label), 0, self._exp_shifted(x, max_logit))
             if weights_at is None:
                 return [others, share * shifted(x, max_logit)] if needs_mean else [others]
@@ -148,12 +160,12 @@ class RowKernel:
             return [others, shares, jnp.where(shares == 0, 0, shares * shifted(x, max_logit))]
 
         def add(window: Window, x: Array, sums: list[Array]) -> list[Array]:
-            return jax.tree.map(jnp.add, sums, terms(window, x.astype(jnp.float32)))
+            return jax.tree.map(jnp.add, sums, terms(window, x))
 
         num_terms = 1 + needs_mean + (weights_at is not None)
         sums = shard.fold(add, [tile.full(0)] * num_terms, buffer)
         totals, fraction = list(map(jnp.sum, sums)), jnp.float32(share * shard.plan.body_size)
-        for window, x in wide_edges:
+        for window, x in zip(shard.edges, edges, strict=True):
             own = (jnp.sum(window.keep_own(term, 0)) for term in terms(window, x))
             totals = list(map(jnp.add, totals, own))
             fraction += share * window.num_own().astype(jnp.float32)
@@ -163,6 +175,18 @@ class RowKernel:
     def _exp_shifted(self, x: Array, max_logit: Array) -> Array:
         dtype = self.inputs.store_as if self._writes_gradient else self.inputs.logits.dtype
         return exp_shifted_for(dtype, x, max_logit)
+
+
+def _capped(x: Array, cap: Array | None, window: Window | None = None) -> Any:
+    """A scalar or a window's logits in float32, and their derivatives if there is a cap."""
+    x = x.astype(jnp.float32)
+    if cap is None:
+        return x, None
+    if window is not None:
+        return vectorized(capped_in_a_kernel, [x, cap], window.layout)
+    # With the instructions of a vector, the largest logit is capped to the same bits.
+    one = Window(0, WARPGROUP)
+    return jnp.max(_capped(one.full(0) + x, cap, one)[0]), None
 
 
 def exp_shifted_for(dtype: Any, x: Array, max_logit: Array) -> Array:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from gpulosses._categorical.soft_cap import soft_capped
 from gpulosses._categorical.softmax import Logits, PerRow, at_label, one_hot, softmax
 from gpulosses._core.arguments import fit_like
-from gpulosses._core.numerics import safe_mul
+from gpulosses._core.numerics import along_leading_axes, safe_mul
 
 
 class Options(NamedTuple):
@@ -18,6 +19,14 @@ class Options(NamedTuple):
     label_weight: PerRow | None = None  # Only with smoothing and class weights.
     # Only if some classes are masked, and so weigh 0: the number of all over that of the others.
     spread: PerRow | None = None
+    soft_cap: PerRow | None = None
+
+    def capped(self, logits: Logits) -> Logits:
+        """In the options' dtype if there is a cap. It also takes one logit for each row."""
+        if self.soft_cap is None:
+            return logits
+        cap = along_leading_axes(self.soft_cap, logits)
+        return soft_capped(logits.astype(cap.dtype), cap)
 
     @property
     def smoothing_mass(self) -> PerRow | None:
@@ -34,7 +43,7 @@ def losses(
     class_weights: Array | None,
     entries: Array | None = None,
 ) -> PerRow:
-    """`entries` says which classes are unmasked. The logits of the others must be -inf."""
+    """Of logits that are capped already. Those of classes that `entries` masks must be -inf."""
     distribution = softmax(logits)
     nll = 0 - at_label(one_hot(labels, logits.shape[-1]), distribution.log_p)
     entries = jnp.ones(logits.shape, bool) if entries is None else entries
@@ -48,7 +57,7 @@ def losses(
 
 def combine(nll: PerRow, mean_nll: PerRow, lse: PerRow, options: Options) -> PerRow:
     """From the label's `-log p`, the weighted mean of that over the classes, and the logsumexp."""
-    smoothing, z_loss, label_weight, _ = options
+    smoothing, z_loss, label_weight, *_ = options
     total = nll if label_weight is None else safe_mul(label_weight, nll)
     if smoothing is not None:
         total = safe_mul(1 - smoothing, total) + safe_mul(options.smoothing_mass, mean_nll)

@@ -73,8 +73,12 @@ class Statistics(NamedTuple):
         """And their derivatives in the options. Both are 0 where not `kept`."""
         max_logit, label, others, mean, mean_weight = self
         log_sum = jnp.where(label == 0, jnp.log1p(others), jnp.log(others + jnp.exp(label)))
+        nll = log_sum - label
+        if options.soft_cap is not None:
+            # A kernel rounds a cap otherwise than XLA, so even the top label's shift may not be 0.
+            nll = jnp.where(label > -1, jnp.log1p(others * jnp.exp(-jnp.maximum(label, -1))), nll)
         mean_nll = (log_sum if mean_weight is None else mean_weight * log_sum) - mean
-        terms = log_sum - label, mean_nll, max_logit + log_sum
+        terms = nll, mean_nll, max_logit + log_sum
         losses, pullback = jax.vjp(functools.partial(combine, *terms), options)
         results = losses, *pullback(jnp.ones_like(losses))
         return jax.tree.map(lambda x: jnp.where(kept, x, 0), results)
@@ -86,7 +90,7 @@ class Statistics(NamedTuple):
 
         Off the label, the gradient is `factor * exp_shifted - offset * the class's weight`.
         """
-        (smoothing, z_loss, label_weight, _), exp_label = options, jnp.exp(self.label_shifted)
+        (smoothing, z_loss, label_weight, *_), exp_label = options, jnp.exp(self.label_shifted)
         total = self.sum_exp_others + exp_label
         factor, offset, at_label = 1 / total, jnp.zeros_like(total), -self.sum_exp_others / total
         if smoothing is not None and (mass := options.smoothing_mass) is not None:

@@ -3,6 +3,8 @@
 With the classes on several devices, only the first gets a loss, so sum those over the devices.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -10,8 +12,9 @@ from gpulosses._categorical.heads import Head, RowInputs, scale_rows, scaled_los
 from gpulosses._categorical.softmax import Logits, PerRow
 from gpulosses._core import collectives
 from gpulosses._core.collectives import AxisName
+from gpulosses._core.compat import block_cse
 from gpulosses._core.numerics import safe_mul
-from gpulosses._linear.divergence import divergence
+from gpulosses._linear import divergence
 from gpulosses._linear.layer import Features
 from gpulosses._linear.passes import BlockGradient, LinearHead, Weights
 from gpulosses._linear.statistics import LOWEST_EXPONENT, Summary, columns_of, summarize
@@ -52,16 +55,20 @@ def token_statistics(axis_name: AxisName) -> LinearHead:
     return LinearHead(values, gradient)
 
 
-def distillation(beta: float | None, axis_name: AxisName) -> LinearHead:
-    """Its targets are the teacher's features. Without a fixed `beta`, the weights hold it."""
+def distillation(fixed_beta: float | None, axis_name: AxisName) -> LinearHead:
+    """Its targets are the teacher's features. Unless beta is fixed, the weights hold it."""
 
     def evaluate(logits: Logits, weights: Weights, rows: RowInputs) -> tuple[PerRow, Logits]:
         both = logits, weights.teacher.logits(rows.targets)  # pyright: ignore
         both = (jnp.where(rows.kept[..., None], x, 0) for x in both)
-        log_p = (summarize(x, None, axis_name).log_p(x) for x in both)
-        share = weights.beta if beta is None else beta
-        losses, d_logits = divergence(*log_p, share, axis_name)  # pyright: ignore
-        return on_first_device(losses, axis_name), scale_rows(d_logits, rows.scales)
+        student, teacher = (summarize(x, None, axis_name).log_p(x) for x in both)
+        beta: Any = weights.beta if fixed_beta is None else fixed_beta
+        sums = collectives.sum_across(divergence.sums(student, teacher, beta), axis_name)
+        own = None if sums.of_student is None else sums.of_student[..., None]
+        # If the gradient shared steps with the sums, XLA would fuse them into one slow kernel.
+        d_logits = divergence.gradient(block_cse(student), block_cse(teacher), beta, own)
+        losses = on_first_device(divergence.loss(sums, beta), axis_name)
+        return losses, scale_rows(d_logits, rows.scales)
 
     def values(weights: Weights, features: Features, rows: RowInputs) -> PerRow:
         return safe_mul(rows.scales, evaluate(weights.layer.logits(features), weights, rows)[0])

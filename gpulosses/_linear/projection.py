@@ -39,6 +39,7 @@ from gpulosses._linear.passes import Gradients, LinearHead, Weights
 # Each block also rewrites the kernel's whole gradient, so it needs enough examples to repay that.
 _LOGITS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**27, 1024
 _FUSED_BLOCK_BYTES = 2**30
+_MAX_FUSED_LOGITS = 2**31 - 2**24  # With padding, an index into a block then has 32 bits.
 _MIN_LOGITS_FOR_KERNEL, _MIN_CLASSES_FOR_KERNEL = 2**22, 1024
 
 
@@ -135,12 +136,11 @@ class BlockedProjection:
         return BatchBlocks(rows.kept, self.block_size or default)
 
     def _fused_block_size(self, layer: OutputLayer, count: int) -> int:
-        if self.block_size:
-            return self.block_size
         row_bytes = self.fusion.bytes_per_logit * layer.num_classes
         size = max(self.fusion.min_block_size, layer.width, _FUSED_BLOCK_BYTES // row_bytes)
         # One block saves the float32 sum, and so may hold that many more bytes of logits.
-        return count if count <= size + 4 * layer.kernel.size // row_bytes else size
+        size = count if count <= size + 4 * layer.kernel.size // row_bytes else size
+        return min(self.block_size or size, _MAX_FUSED_LOGITS // layer.num_classes)
 
     def _dispatch(self, loop: Any, weights: Weights, features: Features, rows: RowInputs) -> PyTree:
         """Runs a `loop` from `passes` with the plain head or the fused one."""
@@ -153,7 +153,7 @@ class BlockedProjection:
             return loop(self.head, blocks, cast, features, rows)
 
         def in_kernel(axis_name: collectives.AxisName, *arrays: Array) -> list[Array]:
-            from gpulosses._linear.fused import run_fused
+            from gpulosses._linear.fused.run import run_fused
 
             features, weights, rows = structure.unflatten(arrays)
             results = run_fused(self.fusion.head, loop, *sizes, axis_name, weights, features, rows)

@@ -38,7 +38,7 @@ _ONE_BLOCK = 2**14  # The largest matrix that one block takes all the steps on.
 _PER_BLOCK = 2**12  # The least that is worth another block.
 _LARGE_BLOCK = 2**14
 _SHARED_SUMS = 2**14  # The most that each block adds up for itself, to save XLA's launch.
-_MAX_ROW_IN_A_WARP = 48 * WARP  # A block's sum of a longer one takes a barrier.
+_MAX_ROW_IN_A_WARP = 32 * WARP  # A block's sum of a longer one takes a barrier.
 
 
 class _Step(NamedTuple):

@@ -102,6 +102,46 @@ def test_every_option_matches_float64(shape, dtype, reduction, backend):
 
 
 @pytest.mark.parametrize(
+    ("shape", "dtype", "reduction"),
+    [
+        ((4, 1100), "bfloat16", "mean"),
+        ((4, 10), "float32", "none"),
+        pytest.param((37, 50257), "float32", "sum", marks=on_gpu),
+    ],
+    ids=str,
+)
+def test_soft_cap(shape, dtype, reduction, backend):
+    def loss(logits, labels, weights, cap):
+        options = {"label_smoothing": 0.1, "implementation": backend, "reduction": reduction}
+        return cross_entropy(
+            logits, labels, weights=weights, ignore_index=-100, soft_cap=cap, **options
+        )
+
+    def reference(logits, labels, weights, cap):
+        return textbook(cap * jnp.tanh(logits / cap), labels, weights, 0.1, reduction=reduction)
+
+    args = *draw(*shape, dtype), np.float32(4)
+    args[0][0, 1] = -1e30
+    truth = in_float64(functools.partial(with_gradients, reference), *args)
+    args[0][1], args[0][0, 1] = np.nan, -np.inf
+    value, gradient, *rest = jax.jit(functools.partial(with_gradients, loss))(*args)
+    assert_close((value, *rest), (truth[0], *truth[2:]), 2e-5)
+    assert_close(gradient, truth[1], max(1e-5, float(jnp.finfo(dtype).eps)))
+
+
+def test_soft_cap_of_a_nearly_certain_label_and_a_masked_class(backend):
+    logits = np.float32([[40.3, -1.7, 0.2, np.nan]])
+    capped = 30 * np.tanh(np.float64(logits[0, :3]) / 30)
+    expected = np.exp(capped[1:] - capped[0]).sum(keepdims=True)
+    assert_close(
+        cross_entropy(logits[:, :3], [0], soft_cap=30, implementation=backend), expected, 2e-5
+    )
+    masked = functools.partial(cross_entropy, labels=[0], soft_cap=30, where=[[1, 1, 1, 0]])
+    value, gradient = jax.value_and_grad(lambda x: masked(x)[0])(logits)
+    assert_close((value, gradient[0, 3]), (expected[0], 0), 2e-5)
+
+
+@pytest.mark.parametrize(
     ("shape", "dtype", "reduction", "smoothing"),
     [
         ((3, 10), "float32", "mean", None),

@@ -105,8 +105,13 @@ def check(head, x, given=None, tolerance=ROUNDING, **options):
     return gradients
 
 
+@contextlib.contextmanager
 def plain_tiles():
-    return mock.patch("gpulosses._mosaic.products.map_tiles", side_effect=kernels.map_tiles)
+    with (
+        mock.patch("gpulosses._linear.fused.distillation.map_rows", kernels.map_rows),
+        mock.patch("gpulosses._mosaic.products.map_tiles", side_effect=kernels.map_tiles) as tiles,
+    ):
+        yield tiles
 
 
 @pytest.fixture(params=["plain", "fused"])
@@ -290,11 +295,10 @@ def test_the_teacher_is_a_constant():
 @pytest.mark.across_versions
 @pytest.mark.parametrize(
     ("head", "options"),
-    [("cross-entropy", {}), ("statistics", ALL_OPTIONS), (0, {})],
+    [("cross-entropy", {}), ("statistics", ALL_OPTIONS), (0.3, {})],
     ids=HEADS[:3],
 )
 def test_the_kernel_itself(head, options, mosaic, monkeypatch):
-    monkeypatch.setattr("gpulosses._linear.epilogues._MAX_SHALLOW_WIDTH", 0)
     monkeypatch.setattr("gpulosses._mosaic.products.NUM_SMS", 1)  # One block takes all the tiles.
     check(head, problem(width=70), implementation=mosaic, **options | {"block_size": None})
 
