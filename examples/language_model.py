@@ -1,4 +1,7 @@
-"""Trains a small language model twice: on optax's loss, and on `linear_softmax_cross_entropy`."""
+"""Trains a small language model twice: on optax's loss, and on `linear_softmax_cross_entropy`.
+
+With --finetune or --distil, it trains a pretrained GPT-2 instead.
+"""
 
 import argparse
 import collections
@@ -14,11 +17,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Int
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import gpulosses
 
 CONTEXT, WIDTH = 4, 128
+STUDENT, TEACHER = "distilbert/distilgpt2", "openai-community/gpt2"
+PRETRAINED = {"batch_size": 256, "steps": 40, "context": 64, "learning_rate": 1e-4, "dtype": None}
+# The options that each run takes, with their defaults.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "language_model": {"batch_size": 1024, "steps": 200, "vocabulary": 8192},
+    "finetune": PRETRAINED,
+    "distil": PRETRAINED | {"student": STUDENT},
+}
 Parameters = dict[str, Array]
 Loss = Callable[[Array, Array, Array], Array]
 
@@ -82,38 +94,86 @@ def train(loss: Loss, tokens: np.ndarray, batch_size: int, num_steps: int) -> Ru
     return Run(np.array(curve), float(np.median(seconds)), peak_bytes)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m examples.language_model", description=__doc__)
-    add = parser.add_argument
-    add("--text", type=Path, help="a UTF-8 file (default: the source of Python's own library)")
-    add("--vocabulary", type=int, default=8192, help="the most tokens (default: 8192)")
-    add("--batch-size", type=int, default=1024, help="tokens a step (default: 1024)")
-    add("--steps", type=int, default=200, help="(default: 200)")
-    add("--output", type=Path, default=Path("outputs/language_model.png"))
-    args = parser.parse_args()
-    if min(args.vocabulary, args.batch_size, args.steps) < 1:
-        parser.error("--vocabulary, --batch-size and --steps must be at least 1")
-
-    paths = [args.text] if args.text else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    try:
-        text = "\n".join(path.read_text("utf-8-sig") for path in paths)
-    except (OSError, UnicodeError) as error:
-        parser.error(f"cannot read the text as UTF-8: {error}")
-    tokens = tokenize(text, args.vocabulary)
-    if len(tokens) <= CONTEXT:
-        parser.error(f"the text needs more than {CONTEXT} words, and has {len(tokens)}")
-
-    figure = Figure(figsize=(6, 3), layout="constrained")
-    axes = figure.add_subplot(xlabel="step", ylabel="training loss")
+def compare(tokens: np.ndarray, batch_size: int, num_steps: int, axes: Axes) -> None:
     runs = []
     for name, loss, style in ("optax", with_optax, "-"), ("gpulosses", with_gpulosses, "--"):
-        runs.append(run := train(loss, tokens, args.batch_size, args.steps))
+        runs.append(run := train(loss, tokens, batch_size, num_steps))
         axes.plot(run.curve, style, label=name)
         print(
             f"{name}: loss {run.curve[0]:.3f} to {run.curve[-1]:.3f}, "
             f"{1e3 * run.step_seconds:.2f} ms a step, peak {run.peak_bytes / 2**20:,.1f} MiB"
         )
     print(f"Largest gap between the curves: {np.abs(runs[0].curve - runs[1].curve).max():.1e}")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m examples.language_model", description=__doc__)
+    add = parser.add_argument
+    add("--text", type=Path, help="a UTF-8 file (default: the source of Python's own library)")
+    add("--vocabulary", type=int, help="the small model's most tokens (default: 8192)")
+    add("--batch-size", type=int, help="tokens a step (default: 1024, or 256 for GPT-2)")
+    add("--steps", type=int, help="(default: 200, or 40 for GPT-2)")
+    add("--output", type=Path, help="the picture of the loss (default: a file in outputs)")
+    group = parser.add_argument_group("GPT-2", "A model is a folder, or a name on Hugging Face.")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--finetune", nargs="?", const=STUDENT, metavar="MODEL", help="(default: %(const)s)")
+    add("--distil", nargs="?", const=TEACHER, metavar="TEACHER", help="(default: %(const)s)")
+    add = group.add_argument
+    add("--student", help=f"the model that --distil trains (default: {STUDENT})")
+    add("--context", type=int, help="tokens a sequence, which divides --batch-size (default: 64)")
+    add("--learning-rate", type=float, help="Adam's, at its peak (default: 1e-4)")
+    dtypes = "float32", "bfloat16"
+    add("--dtype", choices=dtypes, help="of matrix products (default: bfloat16, but not on a CPU)")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Fills in the chosen run's defaults, and refuses the options of the others."""
+    args = parser.parse_args()
+    chosen = [run for run in ("finetune", "distil") if getattr(args, run) is not None]
+    args.run = chosen[0] if chosen else "language_model"
+    defaults = DEFAULTS[args.run]
+    for name in sorted(set().union(*DEFAULTS.values())):
+        value, flag = getattr(args, name), f"--{name.replace('_', '-')}"
+        if value is None:
+            setattr(args, name, defaults.get(name))
+        elif name not in defaults:
+            run = f"--{args.run}" if chosen else "a run without --finetune or --distil"
+            parser.error(f"{flag} does not apply to {run}")
+        elif not isinstance(value, str) and not 0 < value < np.inf:
+            parser.error(f"{flag} must be positive and finite")
+    if chosen and args.batch_size % args.context:
+        parser.error(
+            f"--batch-size counts tokens, so must be a multiple of --context {args.context}"
+        )
+    args.output = args.output or Path(f"outputs/{args.run}.png")
+    return args
+
+
+def main() -> None:
+    args = parse(parser := make_parser())
+    paths = [args.text] if args.text else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    try:
+        text = "\n".join(path.read_text("utf-8-sig") for path in paths)
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read the text as UTF-8: {error}")
+
+    figure = Figure(figsize=(6, 3), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="training loss")
+    if args.run == "language_model":
+        tokens = tokenize(text, args.vocabulary)
+        if len(tokens) <= CONTEXT:
+            parser.error(f"the text needs more than {CONTEXT} words, and has {len(tokens)}")
+        compare(tokens, args.batch_size, args.steps, axes)
+    else:
+        from examples import fine_tuning  # Only these runs need Hugging Face's packages.
+
+        name = args.student if args.run == "distil" else args.finetune
+        try:
+            job = fine_tuning.prepare(name, args.distil, text, args.context, args.dtype)
+        except ValueError as error:
+            parser.error(str(error))
+        fine_tuning.run(job, args.batch_size, args.steps, args.learning_rate, axes)
     axes.legend()
     args.output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.output, dpi=120)

@@ -1,4 +1,4 @@
-"""Each example's command, at a small size. `test_mnist_example.py` has the remaining one."""
+"""Each example's command, at a small size. MNIST and GPT-2 have test files of their own."""
 
 import importlib
 import re
@@ -38,7 +38,7 @@ def numbers(text):
 def test_no_example_is_left_out():
     tested = re.findall(r'run\("(\w+)"', Path(__file__).read_text("utf-8"))
     names = {path.stem for path in Path(__file__).parents[2].glob("examples/[a-z]*.py")}
-    assert names == {*tested, "mnist", "mnist_data", "mnist_judge"}
+    assert names == {*tested, "mnist", "mnist_data", "mnist_judge", "fine_tuning", "gpt2"}
 
 
 def test_half_precision_trains_where_the_naive_loss_fails(run):
