@@ -39,7 +39,8 @@ _TAKEN_BY = {
     "log_probabilities log_probabilities": "kl_divergence_with_log_targets",
     "scores indices": """softmax_cross_entropy_with_integer_labels multiclass_hinge_loss
         multiclass_perceptron_loss multiclass_sparsemax_loss ntxent""",
-    "features kernel tokens": "linear_softmax_cross_entropy",
+    "features kernel tokens": "linear_softmax_cross_entropy linear_token_statistics",
+    "features kernel features kernel": "linear_distillation_loss",
     "scores frame_pads words word_pads": "ctc_loss ctc_loss_with_forward_probs",
     "fakes reals": "rank_histogram invariant_statistical_loss sliced_invariant_statistical_loss",
     "fakes scores": "pooled_invariant_statistical_loss rank_divergence sliced_wasserstein_distance",
@@ -74,7 +75,7 @@ def tolerance(dtype: str) -> float:
 
 
 def inputs(name: str, shape: Shape, dtype: str) -> tuple[np.ndarray, ...]:
-    """`shape` is that of the first input, or for the linear loss (tokens, features, classes)."""
+    """`shape` is that of the first input, or for a linear head (tokens, features, classes)."""
     rng, arrays = np.random.default_rng(0), []
     for (*rows, length), sample in _recipes(name, shape):
         block = sample(rng, (min(math.prod(rows), 1 + _MAX_DRAWN // length), length))

@@ -42,7 +42,11 @@ _USES = [
         "softmax_cross_entropy kl_divergence kl_divergence_with_log_targets",
     ),
     ((8, 1024, 50257), "bfloat16", "softmax_cross_entropy_with_integer_labels"),
-    ((8192, 768, 50257), "bfloat16", "linear_softmax_cross_entropy"),
+    (
+        (8192, 768, 50257),
+        "bfloat16",
+        "linear_softmax_cross_entropy linear_token_statistics linear_distillation_loss",
+    ),
     # BERT's embeddings of tokens and of sentences, and SimCLR's projections.
     ((65536, 768), "float32", "cosine_distance cosine_similarity"),
     ((4096, 768), "bfloat16", "cosine_distance triplet_margin_loss"),

@@ -100,12 +100,12 @@ def _case(
     # bfloat16 products run at twice the rate of tf32.
     work = Work(4 * math.prod(sizes[1:]), tf32_flops=num_products * math.prod(sizes))
     name, inputs = f"{name} {'x'.join(map(str, sizes))}{suffix}", functools.partial(draw, *args)
-    return Case(name, inputs, tuple(contenders), work, TOLERANCE, is_huge=len(contenders) > 3)
+    return Case(name, inputs, tuple(contenders), work, TOLERANCE)
 
 
 def _with_contenders(case: Case, *names: str) -> Case:
     kept = tuple(x for x in case.contenders if x.name in names)
-    return dataclasses.replace(case, contenders=kept, is_huge=False)
+    return dataclasses.replace(case, contenders=kept)
 
 
 def _factors(rng: np.random.Generator, count: int, width: int, num_classes: int) -> Any:

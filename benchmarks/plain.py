@@ -41,6 +41,16 @@ def linear_softmax_cross_entropy(features: Any, kernel: Any, labels: Any) -> Any
     return optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
+def linear_token_statistics(features: Any, kernel: Any, labels: Any) -> Any:
+    """Only the first statistic, as the benchmark uses no other."""
+    return -linear_softmax_cross_entropy(features, kernel, labels)
+
+
+def linear_distillation_loss(*factors: Any) -> Any:
+    logits = ((x @ kernel).astype(jnp.float32) for x, kernel in (factors[:2], factors[2:]))
+    return optax.losses.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, logits))
+
+
 def invariant_statistical_loss(fake: Any, real: Any) -> Any:
     return isl_peers.with_defaults(fake[..., None], real[:, None], jnp.ones((1, 1)))
 

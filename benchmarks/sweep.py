@@ -78,6 +78,11 @@ def _linear(rng: random.Random, position: float) -> Draw:
     return Draw("classes", shape, dtype, rng.choice([{}, {"reduction": "mean"}]))
 
 
+def _fused_head(rng: random.Random, position: float) -> Draw:
+    """These have a kernel only in bfloat16."""
+    return _linear(rng, position)._replace(dtype="bfloat16", options={})
+
+
 def _scalar_isl(rng: random.Random, position: float) -> Draw:
     num_fakes = _between(2, 24, rng.random())
     shape = _between(2**12, 2**21, position) // num_fakes, num_fakes
@@ -131,6 +136,8 @@ _DRAWS: dict[str, tuple[Callable[[random.Random, float], Draw], int]] = {
     "dice_loss": (_pixels, 4),
     "multiclass_generalized_dice_loss": (_pixels, 2),
     "linear_softmax_cross_entropy": (_linear, 4),
+    "linear_token_statistics": (_fused_head, 3),
+    "linear_distillation_loss": (_fused_head, 3),
     "rank_histogram": (_scalar_isl, 1),
     "invariant_statistical_loss": (_scalar_isl, 4),
     "sliced_invariant_statistical_loss": (_sliced_isl, 10),

@@ -115,12 +115,13 @@ def plain_tiles():
 
 
 @pytest.fixture(params=["plain", "fused"])
-def path(request):
+def path(request, monkeypatch):
     """An `implementation`. Without a GPU, the fused heads get a stand-in for their kernel."""
     if request.param == "plain":
         yield None
         return
     request.getfixturevalue("kernel_support")
+    monkeypatch.setattr("gpulosses._linear.fused.cross_entropy._MAX_ALWAYS_RESCALED", 0)
     with contextlib.ExitStack() as stack:
         if not kernels.ON_HOPPER:
             stack.enter_context(kernels.interpreted())

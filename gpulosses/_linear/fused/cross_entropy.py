@@ -24,6 +24,8 @@ from gpulosses._mosaic.products import TILE_WIDTH
 
 _MAX_LOG_ODDS = 40.0  # This leaves room in float32 for their sums.
 _SMALLEST_FACTOR = 1e-30  # Below this, a feature times its row's factor could underflow.
+# To test whether a block needs a pass, the host must wait. Up to here, the pass costs less.
+_MAX_ALWAYS_RESCALED = 2**24
 
 
 def head(classes: Classes) -> LinearHead:
@@ -61,24 +63,25 @@ class _Block:
 
     def gradient(self) -> BlockGradient:
         (_, scales, kept), statistics = self.rows, self.statistics
-        terms = statistics.gradient(jnp.ones_like(scales), self.options, self.classes.total)
+        terms = statistics.gradient(scales, self.options, self.classes.total)
         factor, offset, at_label = (jnp.where(kept, x, 0) for x in terms)
-        if self.class_weights is None:
-            odds, factor = self._rescaled_if_need_be(factor)
+        if self.class_weights is None and self.odds.size > _MAX_ALWAYS_RESCALED:
+            odds, pending = self._rescaled_if_need_be(factor)
+            at_label /= jnp.where(pending == 0, 1, pending)
         else:
-            odds, factor = self._rescaled(self.odds, factor, offset), jnp.ones_like(factor)
+            odds, pending = self._rescaled(self.odds, factor, offset), None
         columns = jnp.where(self.labels < 0, odds.shape[1], self.labels)
-        entries = (at_label * self.label_slope / factor).astype(odds.dtype)
+        entries = (at_label * self.label_slope).astype(odds.dtype)
         places = odds.at[jnp.arange(len(odds), dtype=jnp.int32), columns]
         odds = places.set(entries, mode="drop", unique_indices=True)
         losses, derivatives = statistics.losses(self.options, kept)
-        return BlockGradient(odds, losses, (None, derivatives), jnp.where(kept, factor * scales, 0))
+        return BlockGradient(odds, losses, (None, derivatives), pending)
 
     def _rescaled_if_need_be(self, factor: PerRow) -> tuple[Logits, PerRow]:
-        """And the factor that is left. It takes a label of probability under 1e-17, or so."""
+        """And the factor that is still to apply. The need arises with a loss of over 40."""
         _, scales, kept = self.rows
         is_shifted = jnp.any(self.parts.max_logit != self.statistics.max_logit[None], axis=0)
-        is_tiny = jnp.abs(factor * jnp.where(scales == 0, 1, scales)) < _SMALLEST_FACTOR
+        is_tiny = (scales != 0) & (jnp.abs(factor) < _SMALLEST_FACTOR)
         is_needed = jnp.any(kept & (is_shifted | is_tiny))
 
         def rescale(state: tuple[Array, Logits]) -> tuple[Array, Logits]:
@@ -86,10 +89,10 @@ class _Block:
 
         # Unlike `cond`, a loop of at most one turn is sure to work in place.
         _, odds = lax.while_loop(lambda state: state[0], rescale, (is_needed, self.odds))
-        return odds, jnp.where(is_needed | ~kept, 1, factor)
+        return odds, jnp.where(is_needed, 1, factor)
 
     def _rescaled(self, odds: Logits, factor: PerRow, offset: PerRow | None) -> Logits:
-        """To the gradient of the unscaled losses, off the label."""
+        """To the gradient itself, off the label."""
         by_tile = factor[None] * exp_shifted(self.parts.max_logit, self.statistics.max_logit[None])
         by_class = jnp.repeat(by_tile.T, TILE_WIDTH, axis=1)[:, : odds.shape[1]]
         gradient = odds.astype(jnp.float32) * by_class
