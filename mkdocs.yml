@@ -37,6 +37,7 @@ nav:
       - isl.md
       - cross_entropy.md
       - heads.md
+      - fine_tuning.md
       - spectral.md
       - kernels.md
       - large_jobs.md
