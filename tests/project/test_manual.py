@@ -23,7 +23,8 @@ def run_snippet(page):
 def test_no_page_is_left_out():
     pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     with_code = {p.relative_to(ROOT).as_posix() for p in pages if b"```python" in p.read_bytes()}
-    assert with_code == set(re.findall(r'snippet\("(.*?)"', Path(__file__).read_text("utf-8")))
+    tests = "".join(path.read_text("utf-8") for path in Path(__file__).parent.glob("test_*.py"))
+    assert with_code == set(re.findall(r'snippet\("(.*?)"', tests))
 
 
 def test_first_loss():
@@ -89,3 +90,9 @@ def test_spectral_snippet(usual_promotion):
 
 def test_cross_entropy_snippet():
     assert run_snippet("docs/cross_entropy.md")["value"] == pytest.approx(np.log(1000))
+
+
+def test_heads_snippet():
+    names = run_snippet("docs/heads.md")
+    assert names["value"] == pytest.approx(np.log(1000)) and names["accuracy"] == 0
+    assert names["d_embedding"].dtype == "float32" and names["d_embedding"][7, 0] < 0

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from gpulosses._categorical.heads import PerClass, RowInputs
 from gpulosses._categorical.softmax import Logits, PerRow
 from gpulosses._core import collectives
-from gpulosses._core.numerics import safe_mul
+from gpulosses._core.numerics import divide_or_zero, safe_mul
 from gpulosses._cross_entropy.statistics import RowPart, Statistics, exp_shifted, shifted
 from gpulosses._linear.fused.tiles import Classes, Tile, map_logits, quick_exp
 from gpulosses._linear.layer import Features, OutputLayer
@@ -42,7 +42,8 @@ class _Block:
     def __init__(
         self, classes: Classes, weights: Weights, features: Features, rows: RowInputs, stores: bool
     ) -> None:
-        self.classes, self.layer, self.rows = classes, weights.layer, rows
+        self.classes, self.layer = classes, weights.layer
+        self.kept, self.scales = rows.kept, jnp.where(rows.kept, rows.scales, 0)
         labels, self.options = rows.targets
         self.labels, self.class_weights = classes.local(labels), weights.class_weights
         if self.options.smoothing is not None and self.class_weights is None:
@@ -62,14 +63,15 @@ class _Block:
         self.statistics = Statistics.of(_merged(self.parts, classes), label_logit, has_weights)
 
     def gradient(self) -> BlockGradient:
-        (_, scales, kept), statistics = self.rows, self.statistics
-        terms = statistics.gradient(scales, self.options, self.classes.total)
+        kept, statistics = self.kept, self.statistics
+        terms = statistics.gradient(jnp.ones_like(self.scales), self.options, self.classes.total)
         factor, offset, at_label = (jnp.where(kept, x, 0) for x in terms)
         if self.class_weights is None and self.odds.size > _MAX_ALWAYS_RESCALED:
             odds, pending = self._rescaled_if_need_be(factor)
-            at_label /= jnp.where(pending == 0, 1, pending)
+            at_label *= divide_or_zero(self.scales, pending)
         else:
             odds, pending = self._rescaled(self.odds, factor, offset), None
+            at_label *= self.scales
         columns = jnp.where(self.labels < 0, odds.shape[1], self.labels)
         entries = (at_label * self.label_slope).astype(odds.dtype)
         places = odds.at[jnp.arange(len(odds), dtype=jnp.int32), columns]
@@ -79,17 +81,16 @@ class _Block:
 
     def _rescaled_if_need_be(self, factor: PerRow) -> tuple[Logits, PerRow]:
         """And the factor that is still to apply. The need arises with a loss of over 40."""
-        _, scales, kept = self.rows
         is_shifted = jnp.any(self.parts.max_logit != self.statistics.max_logit[None], axis=0)
-        is_tiny = (scales != 0) & (jnp.abs(factor) < _SMALLEST_FACTOR)
-        is_needed = jnp.any(kept & (is_shifted | is_tiny))
+        is_tiny = (self.scales != 0) & (jnp.abs(factor * self.scales) < _SMALLEST_FACTOR)
+        is_needed = jnp.any(self.kept & (is_shifted | is_tiny))
 
         def rescale(state: tuple[Array, Logits]) -> tuple[Array, Logits]:
             return jnp.zeros_like(is_needed), self._rescaled(state[1], factor, None)
 
         # Unlike `cond`, a loop of at most one turn is sure to work in place.
         _, odds = lax.while_loop(lambda state: state[0], rescale, (is_needed, self.odds))
-        return odds, jnp.where(is_needed, 1, factor)
+        return odds, jnp.where(is_needed, 1, factor * self.scales)
 
     def _rescaled(self, odds: Logits, factor: PerRow, offset: PerRow | None) -> Logits:
         """To the gradient itself, off the label."""
@@ -99,7 +100,8 @@ class _Block:
         if offset is not None and self.class_weights is not None:
             offset = offset if self.layer.temperature is None else offset / self.layer.temperature
             gradient -= offset[:, None] * pad_to(self.class_weights, odds.shape[1])[None]
-        return gradient.astype(odds.dtype)
+        # The scale comes last, as its product with the factor may underflow.
+        return (gradient * self.scales[:, None]).astype(odds.dtype)
 
 
 def _odds(tile: Tile, columns: Array, row: Any, shares: PerClass | None) -> tuple[Array, RowPart]:
