@@ -48,7 +48,8 @@ def linear_token_statistics(features: Any, kernel: Any, labels: Any) -> Any:
 
 def linear_distillation_loss(*factors: Any) -> Any:
     logits = ((x @ kernel).astype(jnp.float32) for x, kernel in (factors[:2], factors[2:]))
-    return optax.losses.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, logits))
+    student, teacher = map(jax.nn.log_softmax, logits)
+    return optax.losses.kl_divergence_with_log_targets(student, teacher)
 
 
 def invariant_statistical_loss(fake: Any, real: Any) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from gpulosses import _mosaic
 from gpulosses._core import compat, dispatch
 
 OBSTACLE = dispatch.jax_obstacle()
@@ -102,8 +103,8 @@ def map_tiles(name, epilogue, left, right, per_row, per_column, transposed):
     from gpulosses._mosaic import products
 
     right, width = right.T if transposed else right, products.TILE_WIDTH
-    assert len(left) % products.ROW_MULTIPLE == 0
-    assert all(side % products.SIDE_MULTIPLE == 0 for side in right.shape)
+    assert len(left) % _mosaic.ROW_MULTIPLE == 0
+    assert all(side % _mosaic.SIDE_MULTIPLE == 0 for side in right.shape)
     length = right.shape[1] + -right.shape[1] % products.BLOCK_WIDTH
 
     def in_tiles(x):

@@ -309,8 +309,13 @@ def test_doubtful_shapes_warn_at_the_callers_line(name):
             crossed = [first[:, :1], second[:1], *(x[:1] for x in rest)]
             calls.append((crossed, {}, "every other.*broadcast_arrays"))
     for args, options, message in 2 * calls:
+        call = functools.partial(entry.loss, *args, **options, reduction="mean")
+        if name == "linear_distillation_loss":  # No release has accepted these.
+            with pytest.raises(ValueError, match=message):
+                jax.eval_shape(call)
+            continue
         with pytest.warns(gpulosses.BroadcastWarning, match=message) as record:
-            jax.eval_shape(lambda: entry.loss(*args, **options, reduction="mean"))  # noqa: B023
+            jax.eval_shape(call)
         assert [warning.filename for warning in record] == [catalogue.__file__]
 
 

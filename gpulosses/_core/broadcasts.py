@@ -42,6 +42,15 @@ def collected() -> Iterator[list[str]]:
         _collected.reset(token)
 
 
+@contextlib.contextmanager
+def refused() -> Iterator[None]:
+    """Raises in place of its body's warnings, for a function that never accepted such shapes."""
+    with collected() as messages:
+        yield
+    if messages:
+        raise ValueError(messages[0].replace(" It is applied to the last.", ""))
+
+
 def fits(shape: Shape, full: Shape) -> bool:
     """Whether `shape` broadcasts to `full` without enlarging it."""
     pairs = zip(reversed(shape), reversed(full), strict=False)

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from gpulosses._categorical.heads import RowInputs
 from gpulosses._categorical.soft_cap import as_scalar_option
-from gpulosses._core import collectives
+from gpulosses._core import broadcasts, collectives
 from gpulosses._core.arguments import as_count, as_real_array, compute_dtype, fit_to
 from gpulosses._core.compat import matmul_precision
 from gpulosses._core.jit import POSITIVE, Range
@@ -19,7 +19,7 @@ from gpulosses._core.numerics import nan_where
 from gpulosses._core.reduction import Reducer
 from gpulosses._core.sharding import partitioned_by_xla, row_template, spec_of
 from gpulosses._linear.layer import Features, OutputLayer
-from gpulosses._linear.passes import Weights
+from gpulosses._linear.passes import Params
 from gpulosses._linear.projection import BlockedProjection
 
 R = TypeVar("R")
@@ -44,7 +44,7 @@ class LayerOptions(NamedTuple):
     def layer(
         self, features: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None, prefix: str = ""
     ) -> tuple[Features, OutputLayer]:
-        """With no class masked yet. `prefix` starts the names of these arguments and of the cap."""
+        """With no class masked yet. Errors put `prefix` before these arguments' names."""
         features = as_real_array(f"{prefix}features", features)
         kernel = as_real_array(f"{prefix}kernel", kernel)
         self._check_shapes(features, kernel, prefix)
@@ -61,10 +61,15 @@ class LayerOptions(NamedTuple):
         transposed = bool(self.transpose_kernel)
         layer = OutputLayer(kernel, None, None, None, None, transposed, dtype, matmul_precision())
         shape, wide = (layer.num_classes,), layer.logit_dtype
+        if bias is not None and bias.shape == (1,) != shape:
+            broadcasts.warn(
+                f"`{prefix}bias` has shape (1,), and is repeated over {shape[0]} classes. Give it "
+                "an entry for each."
+            )
         is_one = isinstance(self.temperature, int | float) and self.temperature == 1
         return features, layer.replace(
             bias=None if bias is None else fit_to(f"{prefix}bias", bias, shape, wide),
-            soft_cap=as_scalar_option(f"{prefix}soft_cap", self.soft_cap, wide),
+            soft_cap=as_scalar_option("soft_cap", self.soft_cap, wide),
             temperature=None if is_one else as_scalar_option("temperature", self.temperature, wide),
         )
 
@@ -83,27 +88,25 @@ class LayerOptions(NamedTuple):
         self,
         project: Callable[..., R],
         is_summed: bool,
-        weights: Weights,
+        params: Params,
         features: Features,
         rows: RowInputs,
     ) -> R:
-        """`project(weights, features, rows)` with the classes masked, however those are sharded."""
+        """`project(params, features, rows)` with the classes masked, however those are sharded."""
 
-        def masked(mask: Array | None, weights: Weights, *rest: Any) -> R:
+        def masked(mask: Array | None, params: Params, *rest: Any) -> R:
             return project(
-                weights if mask is None else weights.map_layers(lambda x: x.masked(mask)), *rest
+                params if mask is None else params.map_layers(lambda x: x.masked(mask)), *rest
             )
 
         spec = jax.P() if is_summed else jax.P(*spec_of(rows.scales))
-        return partitioned_by_xla(
-            masked, spec, self.mask_for(weights.layer), weights, features, rows
-        )
+        return partitioned_by_xla(masked, spec, self.mask_for(params.layer), params, features, rows)
 
     def reduced(
         self,
         projection: BlockedProjection,
         reducer: Reducer,
-        weights: Weights,
+        params: Params,
         features: Features,
         targets: PyTree,
         bad: Array | None = None,
@@ -115,7 +118,7 @@ class LayerOptions(NamedTuple):
             scales = scales if bad is None else nan_where(scales, bad)
             rows = RowInputs(targets, scales, reducer.kept_or_all())
             project = functools.partial(projection.losses, is_summed)
-            losses = self.run(project, is_summed, weights, reducer.mask(features), rows)
+            losses = self.run(project, is_summed, params, reducer.mask(features), rows)
             return collectives.sum_across(losses, projection.class_axis_name)
 
         if not is_summed:

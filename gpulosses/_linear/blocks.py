@@ -21,7 +21,7 @@ class BatchBlocks:
 
     def __init__(self, template: Array, max_size: int, multiple: int = 1) -> None:
         """With one axis of examples, a block can be padded to a `multiple`."""
-        max_size = max(multiple, max_size - max_size % multiple)
+        max_size = multiple * ceil_div(max_size, multiple)
         shape, sizes = template.shape, list(static_shape(template))
         while (total := math.prod(sizes)) > max_size:
             longest = max(sizes)

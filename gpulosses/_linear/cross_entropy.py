@@ -20,7 +20,7 @@ from gpulosses._linear.arguments import (
     check_axis_names,
     logits_like,
 )
-from gpulosses._linear.passes import Weights
+from gpulosses._linear.passes import Params
 from gpulosses._linear.projection import BlockedProjection, Fusion
 
 
@@ -62,7 +62,7 @@ def linear_softmax_cross_entropy(
         kernel: its weights, of shape `(H, V)`, or `(V, H)` with `transpose_kernel`.
         labels: class indices, of shape `(...)`. One outside the classes gives NaN.
         bias: of shape `(V,)`.
-        soft_cap: a positive number, or `None` for no cap.
+        soft_cap: a positive number, or `None`. It lifts a `bias` of -inf, but not `class_mask`.
         temperature: a positive number.
         transpose_kernel: true for a tied embedding or an Equinox `Linear`. It saves a copy.
         class_mask: of shape `(V,)`, false for a class to rule out, such as padding. Smoothing
@@ -117,11 +117,11 @@ def linear_softmax_cross_entropy(
     fits = Need(options.smoothing is None or is_plain, otherwise)
     projection = BlockedProjection(
         heads.on_logits(CrossEntropyHead(implementation, class_axis_name), weighs_classes),
-        Fusion("cross-entropy", needs=[fits], has_other_kernel=True),
+        Fusion("cross_entropy", needs=[fits], has_other_kernel=True),
         as_block_size(block_size),
         implementation,
         class_axis_name,
     )
     return layer_options.reduced(
-        projection, reducer, Weights(layer, per_class), features, (labels, options), bad
+        projection, reducer, Params(layer, per_class), features, (labels, options), bad
     )

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._categorical.soft_cap import as_scalar_option
+from gpulosses._core import broadcasts
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import FRACTION, POSITIVE, compiled
 from gpulosses._core.reduction import Aggregation, AxisName, Reducer, Reduction
@@ -21,11 +22,12 @@ from gpulosses._linear.arguments import (
     check_axis_names,
 )
 from gpulosses._linear.layer import Features, OutputLayer
-from gpulosses._linear.passes import Weights
+from gpulosses._linear.passes import Params
 from gpulosses._linear.projection import BlockedProjection, Fusion
 
 
 @compiled(*STATIC, **LAYER_RANGES, beta=FRACTION._replace(static=[0, 1]), teacher_soft_cap=POSITIVE)
+@broadcasts.refused()
 def linear_distillation_loss(
     features: ArrayLike,
     kernel: ArrayLike,
@@ -62,10 +64,10 @@ def linear_distillation_loss(
         features: the student layer's inputs, of shape `(..., H)`.
         kernel: its weights, of shape `(H, V)`, or `(V, H)` with `transpose_kernel`.
         teacher_features: likewise, with any width in place of H.
-        teacher_kernel: likewise. Every option below but `bias` applies to both layers.
+        teacher_kernel: likewise. Options apply to both layers, unless the teacher has its own.
         beta: from 0 to 1. At 0.5 the loss is the Jensen-Shannon divergence.
-        bias: of shape `(V,)`.
-        soft_cap: a positive number, or `None` for no cap.
+        bias: the student's, of shape `(V,)`.
+        soft_cap: a positive number, or `None`. It lifts a `bias` of -inf, but not `class_mask`.
         temperature: a positive number.
         transpose_kernel: true for a tied embedding or an Equinox `Linear`. It saves a copy.
         class_mask: of shape `(V,)`, false for a class to rule out, such as padding.
@@ -106,7 +108,8 @@ def linear_distillation_loss(
     options = LayerOptions(soft_cap, temperature, transpose_kernel, class_mask, dtype)
     features, layer = options.layer(features, kernel, bias)
     constants = jax.tree.map(lax.stop_gradient, (teacher_features, teacher_kernel, teacher_bias))
-    own = options if teacher_soft_cap is None else options._replace(soft_cap=teacher_soft_cap)
+    cap = as_scalar_option("teacher_soft_cap", teacher_soft_cap, layer.logit_dtype)
+    own = options if cap is None else options._replace(soft_cap=cap)
     teacher_features, teacher = own.layer(*constants, prefix="teacher_")
     _check_alike(features, layer, teacher_features, teacher)
     if layer.logit_dtype != teacher.logit_dtype:
@@ -118,13 +121,13 @@ def linear_distillation_loss(
     traced = None if fixed is not None else as_scalar_option("beta", beta, layer.logit_dtype)
     projection = BlockedProjection(
         heads.distillation(fixed, class_axis_name),
-        Fusion(f"distillation, beta {fixed}", bytes_per_logit=10, min_block_size=2048),
+        Fusion("distillation", (fixed,), bytes_per_logit=10, min_block_size=2048),
         as_block_size(block_size),
         implementation,
         class_axis_name,
     )
-    shared = Weights(layer, teacher=teacher, beta=traced)
-    return options.reduced(projection, reducer, shared, features, reducer.mask(teacher_features))
+    params = Params(layer, teacher=teacher, beta=traced)
+    return options.reduced(projection, reducer, params, features, reducer.mask(teacher_features))
 
 
 def _check_alike(
@@ -145,6 +148,5 @@ def _check_alike(
 
 
 def _in_float64(layer: OutputLayer) -> OutputLayer:
-    return jax.tree.map(lambda x: x.astype(jnp.float64), layer).replace(
-        dtype=jnp.dtype(jnp.float64)
-    )
+    wide = jnp.dtype(jnp.float64)
+    return jax.tree.map(lambda x: x.astype(wide), layer).replace(dtype=wide)

@@ -16,18 +16,18 @@ from gpulosses._core.compat import block_cse
 from gpulosses._core.numerics import safe_mul
 from gpulosses._linear import divergence
 from gpulosses._linear.layer import Features
-from gpulosses._linear.passes import BlockGradient, LinearHead, Weights
+from gpulosses._linear.passes import BlockGradient, LinearHead, Params
 from gpulosses._linear.statistics import LOWEST_EXPONENT, Summary, columns_of, summarize
 
 
 def on_logits(head: Head, weighs_classes: bool) -> LinearHead:
-    def values(weights: Weights, features: Features, rows: RowInputs) -> PerRow:
-        return scaled_losses(head, weights.layer.logits(features), rows, weights.class_weights)
+    def values(params: Params, features: Features, rows: RowInputs) -> PerRow:
+        return scaled_losses(head, params.layer.logits(features), rows, params.class_weights)
 
-    def gradient(weights: Weights, features: Features, rows: RowInputs) -> BlockGradient:
-        layer, products = weights.layer, weights.layer.products(features)
+    def gradient(params: Params, features: Features, rows: RowInputs) -> BlockGradient:
+        layer, products = params.layer, params.layer.products(features)
         store_as = layer.dtype if layer.is_affine else None
-        result = head(layer.logits_of(products), rows, weights.class_weights, store_as)
+        result = head(layer.logits_of(products), rows, params.class_weights, store_as)
         d_products = layer.pull_back(products, result.d_logits)
         by_class = result.class_derivatives if weighs_classes else None
         return BlockGradient(d_products, result.losses, result.target_derivatives, None, by_class)
@@ -38,12 +38,12 @@ def on_logits(head: Head, weighs_classes: bool) -> LinearHead:
 def token_statistics(axis_name: AxisName) -> LinearHead:
     """Its targets are the labels, and for the gradient also a `Summary` and `Coefficients`."""
 
-    def values(weights: Weights, features: Features, rows: RowInputs) -> Summary:
-        logits = jnp.where(rows.kept[..., None], weights.layer.logits(features), 0)
+    def values(params: Params, features: Features, rows: RowInputs) -> Summary:
+        logits = jnp.where(rows.kept[..., None], params.layer.logits(features), 0)
         return summarize(logits, rows.targets, axis_name)
 
-    def gradient(weights: Weights, features: Features, rows: RowInputs) -> BlockGradient:
-        (labels, summary, coefficients), layer = rows.targets, weights.layer
+    def gradient(params: Params, features: Features, rows: RowInputs) -> BlockGradient:
+        (labels, summary, coefficients), layer = rows.targets, params.layer
         constant, slope, at_label = (x[..., None] for x in scale_rows(coefficients, rows.scales))
         products = layer.products(features)
         logits = jnp.where(rows.kept[..., None], layer.logits_of(products), -jnp.inf)
@@ -56,26 +56,26 @@ def token_statistics(axis_name: AxisName) -> LinearHead:
 
 
 def distillation(fixed_beta: float | None, axis_name: AxisName) -> LinearHead:
-    """Its targets are the teacher's features. Unless beta is fixed, the weights hold it."""
+    """Its targets are the teacher's features. Unless beta is fixed, `params` holds it."""
 
-    def evaluate(logits: Logits, weights: Weights, rows: RowInputs) -> tuple[PerRow, Logits]:
-        both = logits, weights.teacher.logits(rows.targets)  # pyright: ignore
+    def evaluate(logits: Logits, params: Params, rows: RowInputs) -> tuple[PerRow, Logits]:
+        both = logits, params.teacher.logits(rows.targets)  # pyright: ignore
         both = (jnp.where(rows.kept[..., None], x, 0) for x in both)
         student, teacher = (summarize(x, None, axis_name).log_p(x) for x in both)
-        beta: Any = weights.beta if fixed_beta is None else fixed_beta
+        beta: Any = params.beta if fixed_beta is None else fixed_beta
         sums = collectives.sum_across(divergence.sums(student, teacher, beta), axis_name)
         own = None if sums.of_student is None else sums.of_student[..., None]
-        # If the gradient shared steps with the sums, XLA would fuse them into one slow kernel.
+        # If the gradient params steps with the sums, XLA would fuse them into one slow kernel.
         d_logits = divergence.gradient(block_cse(student), block_cse(teacher), beta, own)
         losses = on_first_device(divergence.loss(sums, beta), axis_name)
         return losses, scale_rows(d_logits, rows.scales)
 
-    def values(weights: Weights, features: Features, rows: RowInputs) -> PerRow:
-        return safe_mul(rows.scales, evaluate(weights.layer.logits(features), weights, rows)[0])
+    def values(params: Params, features: Features, rows: RowInputs) -> PerRow:
+        return safe_mul(rows.scales, evaluate(params.layer.logits(features), params, rows)[0])
 
-    def gradient(weights: Weights, features: Features, rows: RowInputs) -> BlockGradient:
-        layer, products = weights.layer, weights.layer.products(features)
-        losses, d_logits = evaluate(layer.logits_of(products), weights, rows)
+    def gradient(params: Params, features: Features, rows: RowInputs) -> BlockGradient:
+        layer, products = params.layer, params.layer.products(features)
+        losses, d_logits = evaluate(layer.logits_of(products), params, rows)
         d_logits = jnp.where(rows.kept[..., None], d_logits, 0)
         return BlockGradient(layer.pull_back(products, d_logits), losses)
 

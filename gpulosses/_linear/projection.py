@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +34,11 @@ from gpulosses._core.partitioning import Axes, Coupling, Split, numbered
 from gpulosses._linear import passes
 from gpulosses._linear.blocks import BatchBlocks
 from gpulosses._linear.layer import Features, OutputLayer
-from gpulosses._linear.passes import Gradients, LinearHead, Weights
+from gpulosses._linear.passes import Gradients, LinearHead, Params
 
 # Each block also rewrites the kernel's whole gradient, so it needs enough examples to repay that.
 _LOGITS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**27, 1024
+_MIN_FORWARD_BLOCK_SIZE = 256
 _FUSED_BLOCK_BYTES = 2**30
 _MAX_FUSED_LOGITS = 2**31 - 2**24  # With padding, an index into a block then has 32 bits.
 _MIN_LOGITS_FOR_KERNEL, _MIN_CLASSES_FOR_KERNEL = 2**22, 1024
@@ -47,14 +48,16 @@ class Fusion(NamedTuple):
     """A head's form in `fused`, where the kernel of the first product runs the softmax too.
 
     Attributes:
-        head: its name there.
+        head: its module there.
+        options: what that module's `head` takes first.
         needs: besides those of the kernel.
         has_other_kernel: whether the plain head runs a kernel too.
         bytes_per_logit: what it holds of a block.
         min_block_size: of the default blocks.
     """
 
-    head: str
+    head: Literal["cross_entropy", "token_statistics", "distillation"]
+    options: tuple[Any, ...] = ()
     needs: Sequence[Need] = ()
     has_other_kernel: bool = False
     bytes_per_logit: int = 2
@@ -78,62 +81,62 @@ class BlockedProjection:
     implementation: Implementation
     class_axis_name: collectives.AxisName
 
-    def losses(
-        self, is_summed: bool, weights: Weights, features: Features, rows: RowInputs
-    ) -> Array:
+    def losses(self, is_summed: bool, params: Params, features: Features, rows: RowInputs) -> Array:
         """The scaled losses, or their sum, whose gradient takes one product fewer."""
 
         def finish(losses: Array) -> Array:
             return jnp.sum(losses) if is_summed else losses
 
-        def vjp(*args: Any) -> tuple[Array, Pullback]:
+        def vjp(params: Params, features: Features, rows: RowInputs) -> tuple[Array, Pullback]:
+            args = params, features, rows
             if not is_summed:
                 return self.values(*args), jax.tree_util.Partial(self._pull_back_each, *args)
             # A sum's gradient is known up to a factor, so it is found while each block is at hand.
             gradients = self.gradients(*args)
-            total = jnp.sum(safe_mul(args[2].scales, gradients.losses))
+            total = jnp.sum(safe_mul(rows.scales, gradients.losses))
             return total, jax.tree_util.Partial(_pull_back_sum, *args, gradients)
 
-        return self.differentiable(finish, vjp, weights, features, rows)
+        return self.differentiable(finish, vjp, params, features, rows)
 
     def differentiable(self, finish: Callable[[PyTree], PyTree], vjp: Any, *args: Any) -> PyTree:
         """`finish` of the values. `vjp` need not give derivatives in the caps and other options."""
 
-        def by_autodiff(weights: Weights, features: Features, rows: RowInputs) -> PyTree:
-            weights, features, rows = vary_together((weights, features, rows))
-            blocks, wide = self._blocks(weights, rows), weights.map_layers(OutputLayer.widened)
+        def by_autodiff(params: Params, features: Features, rows: RowInputs) -> PyTree:
+            params, features, rows = vary_together((params, features, rows))
+            blocks, wide = self._blocks(params, rows), params.map_layers(OutputLayer.widened)
             return finish(passes.values_of(self.head, blocks, wide, features, rows))
 
         if self.implementation == "xla":
             explanation.record("xla", 'the call passes implementation="xla"')
             return by_autodiff(*args)
-        return with_partial_vjp(lambda *x: finish(self.values(*x)), vjp, _options, by_autodiff)(
-            *args
-        )
+        function = with_partial_vjp(lambda *x: finish(self.values(*x)), vjp, _options, by_autodiff)
+        return function(*args)
 
-    def values(self, weights: Weights, features: Features, rows: RowInputs) -> PyTree:
-        return self._dispatch(passes.values_of, weights, features, rows)
+    def values(self, params: Params, features: Features, rows: RowInputs) -> PyTree:
+        # With no gradient to rewrite, smaller blocks cost little.
+        most = max(math.prod(static_shape(rows.kept)) // 4, _MIN_FORWARD_BLOCK_SIZE)
+        return self._dispatch(passes.values_of, most, params, features, rows)
 
-    def gradients(self, weights: Weights, features: Features, rows: RowInputs) -> Gradients:
-        layer, count = weights.layer, math.prod(static_shape(rows.kept))
+    def gradients(self, params: Params, features: Features, rows: RowInputs) -> Gradients:
+        layer, count = params.layer, math.prod(static_shape(rows.kept))
         # A sum over blocks is in float32 anyway, and waits for its cotangent to be rounded once.
         is_single = count <= self._fused_block_size(layer, count)
-        dtype = (
-            jnp.bfloat16 if is_single and layer.kernel.dtype == jnp.bfloat16 else rows.scales.dtype
-        )
+        is_rounded = is_single and layer.kernel.dtype == jnp.bfloat16
+        dtype = jnp.bfloat16 if is_rounded else rows.scales.dtype
         loop = functools.partial(passes.gradients_of, kernel_dtype=dtype)
-        return self._dispatch(loop, weights, features, rows)
+        return self._dispatch(loop, math.inf, params, features, rows)
 
     def _pull_back_each(
-        self, weights: Weights, features: Features, rows: RowInputs, cotangent: Array
+        self, params: Params, features: Features, rows: RowInputs, cotangent: Array
     ) -> Any:
-        gradients = self.gradients(weights, features, rows._replace(scales=rows.scales * cotangent))
-        return as_cotangents(weights, features, gradients, gradients.losses * cotangent)
+        gradients = self.gradients(params, features, rows._replace(scales=rows.scales * cotangent))
+        return as_cotangents(params, features, gradients, gradients.losses * cotangent)
 
-    def _blocks(self, weights: Weights, rows: RowInputs) -> BatchBlocks:
-        layer = weights.layer
-        default = max(_MIN_BLOCK_SIZE, layer.width, _LOGITS_PER_BLOCK // layer.num_classes)
-        return BatchBlocks(rows.kept, self.block_size or default)
+    def _blocks(self, params: Params, rows: RowInputs, most: float = math.inf) -> BatchBlocks:
+        """For the plain path."""
+        layer, budget = params.layer, _LOGITS_PER_BLOCK // (4 if params.teacher else 1)
+        default = max(_MIN_BLOCK_SIZE, layer.width, budget // layer.num_classes)
+        return BatchBlocks(rows.kept, self.block_size or int(min(default, most)))
 
     def _fused_block_size(self, layer: OutputLayer, count: int) -> int:
         row_bytes = self.fusion.bytes_per_logit * layer.num_classes
@@ -142,42 +145,47 @@ class BlockedProjection:
         size = count if count <= size + 4 * layer.kernel.size // row_bytes else size
         return min(self.block_size or size, _MAX_FUSED_LOGITS // layer.num_classes)
 
-    def _dispatch(self, loop: Any, weights: Weights, features: Features, rows: RowInputs) -> PyTree:
-        """Runs a `loop` from `passes` with the plain head or the fused one."""
-        arrays, structure = jax.tree.flatten((features, weights, rows))
-        sizes = self._fused_block_size, weights.layer.num_classes
+    def _dispatch(
+        self, loop: Any, most: float, params: Params, features: Features, rows: RowInputs
+    ) -> PyTree:
+        """Runs a `loop` from `passes`. `most` limits the plain path's default block size."""
+        arrays, structure = jax.tree.flatten((features, params, rows))
+        sizes = self._fused_block_size, params.layer.num_classes
 
         def in_xla(*arrays: Array) -> PyTree:
-            features, weights, rows = structure.unflatten(arrays)
-            blocks, cast = self._blocks(weights, rows), weights.map_layers(OutputLayer.cast)
+            features, params, rows = structure.unflatten(arrays)
+            blocks, cast = self._blocks(params, rows, most), params.map_layers(OutputLayer.cast)
             return loop(self.head, blocks, cast, features, rows)
 
         def in_kernel(axis_name: collectives.AxisName, *arrays: Array) -> list[Array]:
             from gpulosses._linear.fused.run import run_fused
 
-            features, weights, rows = structure.unflatten(arrays)
-            results = run_fused(self.fusion.head, loop, *sizes, axis_name, weights, features, rows)
+            features, params, rows = structure.unflatten(arrays)
+            results = run_fused(self.fusion, loop, *sizes, axis_name, params, features, rows)
             return jax.tree.leaves(results)
 
         def op(split: Split) -> Op:
-            kernels = [self._kernel(functools.partial(in_kernel, None), weights)]
+            kernels = [self._kernel(functools.partial(in_kernel, None), params)]
             options = self.implementation, self.fusion.has_other_kernel
             return Op(lambda *x: jax.tree.leaves(in_xla(*x)), kernels, split, *options)
 
         if not op(Split([], [])).candidates(features):
             return in_xla(*arrays)
         results = jax.eval_shape(in_xla, *arrays)
-        axes = _axes(weights, features, rows, results)
+        axes = _axes(params, features, rows, results)
         split = Split(*axes, Coupling("classes", in_kernel), is_joint=True)
         return jax.tree.structure(results).unflatten(op(split)(*arrays))
 
-    def _kernel(self, run: Callable[..., list[Array]], weights: Weights) -> Kernel:
-        layers = [x for x in (weights.layer, weights.teacher) if x]
-        num_classes = weights.layer.num_classes
+    def _kernel(self, run: Callable[..., list[Array]], params: Params) -> Kernel:
+        layers = [x for x in (params.layer, params.teacher) if x]
+        num_classes = params.layer.num_classes
+        is_copied = any(x.kernel.dtype != x.dtype or not x.is_aligned for x in layers)
 
         def wins(features: tuple[int, ...], *_: tuple[int, ...]) -> Need:
             if num_classes < _MIN_CLASSES_FOR_KERNEL:
                 return Need(False, f"XLA is faster below {_MIN_CLASSES_FOR_KERNEL:,} classes")
+            if is_copied and math.prod(features[:-1]) < features[-1]:
+                return Need(False, "for so few tokens, a padded or cast kernel does not repay")
             return has_entries(_MIN_LOGITS_FOR_KERNEL, (*features[:-1], num_classes))
 
         is_bfloat16 = all(x.dtype == jnp.bfloat16 for x in layers)
@@ -187,35 +195,35 @@ class BlockedProjection:
             Need(all(x.width for x in layers), "the fused kernel needs at least one feature"),
             *self.fusion.needs,
         ]
-        settings = self.fusion.head, self.block_size
+        settings = self.fusion.head, self.fusion.options, self.block_size
         return Kernel("fused head", run, [TMA, CLUSTERS, WGMMA], needs, wins, settings=settings)
 
 
-def as_cotangents(weights: Weights, features: Features, gradients: Gradients, d_scales: Any) -> Any:
-    """In the structure and dtypes of `(weights, features, rows)`."""
-    nothing = jax.tree.map(lambda _: None, weights.layer)
-    d_kernel = gradients.d_kernel.astype(weights.layer.kernel.dtype)
+def as_cotangents(params: Params, features: Features, gradients: Gradients, d_scales: Any) -> Any:
+    """In the structure and dtypes of `(params, features, rows)`."""
+    nothing = jax.tree.map(lambda _: None, params.layer)
+    d_kernel = gradients.d_kernel.astype(params.layer.kernel.dtype)
     d_layer = nothing.replace(kernel=d_kernel, bias=gradients.d_bias)
-    d_weights = Weights(d_layer, gradients.d_class_weights)
+    d_weights = Params(d_layer, gradients.d_class_weights)
     d_rows = RowInputs._make([gradients.d_targets, d_scales, None])
     return d_weights, gradients.d_features.astype(features.dtype), d_rows
 
 
 def _pull_back_sum(
-    weights: Weights, features: Features, rows: RowInputs, gradients: Gradients, cotangent: Array
+    params: Params, features: Features, rows: RowInputs, gradients: Gradients, cotangent: Array
 ) -> Any:
     factor = mask_cotangent(jnp.any(rows.kept), cotangent)
     gradients = jax.tree.map(lambda x: x.astype(factor.dtype) * factor, gradients)
-    return as_cotangents(weights, features, gradients, gradients.losses)
+    return as_cotangents(params, features, gradients, gradients.losses)
 
 
-def _options(weights: Weights, *_: Any) -> PyTree:
-    layers = (x for x in (weights.layer, weights.teacher) if x)
-    return weights.beta, [(x.soft_cap, x.temperature) for x in layers]
+def _options(params: Params, *_: Any) -> PyTree:
+    layers = (x for x in (params.layer, params.teacher) if x)
+    return params.beta, [(x.soft_cap, x.temperature) for x in layers]
 
 
 def _axes(
-    weights: Weights, features: Features, rows: RowInputs, results: PyTree
+    params: Params, features: Features, rows: RowInputs, results: PyTree
 ) -> tuple[list[Axes], list[Axes]]:
     examples = numbered("rows", rows.kept.ndim)
 
@@ -223,9 +231,10 @@ def _axes(
         return [(*examples, *[None] * (x.ndim - len(examples))) for x in jax.tree.leaves(tree)]
 
     def by_class(tree: PyTree) -> list[Axes]:
-        matrix = ("classes", None) if weights.layer.transposed else (None, "classes")
+        matrix = ("classes", None) if params.layer.transposed else (None, "classes")
         return [[(), ("classes",), matrix][x.ndim] for x in jax.tree.leaves(tree)]
 
-    shared, own = (results[:3], results[3:]) if isinstance(results, Gradients) else (None, results)
-    arguments = by_example(features) + by_class(weights) + by_example(rows)
-    return arguments, by_class(shared) + by_example(own)
+    is_gradient = isinstance(results, Gradients)
+    sums, own = (results.by_class, results.by_example) if is_gradient else (None, results)
+    arguments = by_example(features) + by_class(params) + by_example(rows)
+    return arguments, by_class(sums) + by_example(own)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from gpulosses._categorical.heads import RowInputs
-from gpulosses._core import collectives
+from gpulosses._core import broadcasts, collectives
 from gpulosses._core.arguments import fit_to
 from gpulosses._core.autodiff import Pullback
 from gpulosses._core.axes import labelled_rows
@@ -25,7 +25,7 @@ from gpulosses._linear.arguments import (
     logits_like,
 )
 from gpulosses._linear.layer import Features
-from gpulosses._linear.passes import Weights, largest_size
+from gpulosses._linear.passes import Params
 from gpulosses._linear.projection import BlockedProjection, Fusion, as_cotangents
 from gpulosses._linear.statistics import Coefficients, Summary
 
@@ -47,6 +47,7 @@ class TokenStatistics(NamedTuple):
 
 
 @compiled(*STATIC, **LAYER_RANGES)
+@broadcasts.refused()
 def linear_token_statistics(
     features: ArrayLike,
     kernel: ArrayLike,
@@ -76,7 +77,7 @@ def linear_token_statistics(
         kernel: its weights, of shape `(H, V)`, or `(V, H)` with `transpose_kernel`.
         labels: class indices, of shape `(...)`. One outside the classes makes `log_prob` NaN.
         bias: of shape `(V,)`.
-        soft_cap: a positive number, or `None` for no cap.
+        soft_cap: a positive number, or `None`. It lifts a `bias` of -inf, but not `class_mask`.
         temperature: a positive number.
         transpose_kernel: true for a tied embedding or an Equinox `Linear`. It saves a copy.
         class_mask: of shape `(V,)`, false for a class to rule out, such as padding.
@@ -109,14 +110,14 @@ def linear_token_statistics(
     )
     projection = BlockedProjection(
         heads.token_statistics(class_axis_name),
-        Fusion("token statistics"),
+        Fusion("token_statistics"),
         as_block_size(block_size),
         implementation,
         class_axis_name,
     )
     rows = RowInputs(labels.astype(jnp.int32), reducer.ones, reducer.kept_or_all())
     project = functools.partial(_statistics, projection)
-    results = options.run(project, False, Weights(layer), reducer.mask(features), rows)
+    results = options.run(project, False, Params(layer), reducer.mask(features), rows)
     results = (reducer.mask(collectives.sum_across(x, class_axis_name)) for x in results)
     log_prob, *others = results
     return TokenStatistics(nan_where(log_prob, bad), *others)
@@ -130,17 +131,12 @@ def _statistics(projection: BlockedProjection, *args: Any) -> TokenStatistics:
         )
 
     def pull_back(
-        weights: Weights, features: Features, rows: RowInputs, row: Summary, cotangents: Any
+        params: Params, features: Features, rows: RowInputs, row: Summary, cotangents: Any
     ) -> Any:
-        cotangents, scales = cotangents[:3], rows.scales
-        if weights.layer.dtype == jnp.float16:  # The loop keeps the scales apart, in float32.
-            size = largest_size(jnp.stack(cotangents))
-            cotangents, scales = [x / size for x in cotangents], scales * size
-        coefficients = jax.tree.map(
-            lambda x: jnp.where(rows.kept, x, 0), Coefficients.of(row, *cotangents)
-        )
-        rows = RowInputs((rows.targets, row, coefficients), scales, rows.kept)
-        return as_cotangents(weights, features, projection.gradients(weights, features, rows), None)
+        found = Coefficients.of(row, cotangents.log_prob, cotangents.entropy, cotangents.logsumexp)
+        coefficients = jax.tree.map(lambda x: jnp.where(rows.kept, x, 0), found)
+        rows = rows._replace(targets=(rows.targets, row, coefficients))
+        return as_cotangents(params, features, projection.gradients(params, features, rows), None)
 
     def vjp(*args: Any) -> tuple[TokenStatistics, Pullback]:
         row = projection.values(*args)

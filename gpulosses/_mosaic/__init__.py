@@ -10,3 +10,5 @@ WARPGROUP = 128  # Its number of threads. Each block of a kernel is one warpgrou
 NUM_SMS = 132  # Only speed depends on it.
 SMEM_BYTES = 220 * 2**10  # What one block can use for its buffers.
 MAX_CLUSTER_SIZE = 8  # Blocks.
+# What `products` needs of its left factor's rows, and of the other two sides.
+ROW_MULTIPLE, SIDE_MULTIPLE = 8, 64

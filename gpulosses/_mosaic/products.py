@@ -25,8 +25,6 @@ from gpulosses._mosaic import NUM_SMS, intrinsics, tiles
 from gpulosses._mosaic.launch import launch, pad_to, split_evenly
 from gpulosses._mosaic.vectorize import apply_elementwise
 
-# Of the left factor's rows, and of the other two sides.
-ROW_MULTIPLE, SIDE_MULTIPLE = 8, 64
 # In a turn, a block multiplies out two tiles by two. An epilogue has the registers for only one.
 _TILE_ROWS, TILE_WIDTH = 64, 128
 _BLOCK_ROWS, BLOCK_WIDTH = 2 * _TILE_ROWS, 2 * TILE_WIDTH
@@ -152,7 +150,8 @@ class _Block:
             stage, depth = self._stage(turn, panel), pl.ds(panel * _PANEL_DEPTH, _PANEL_DEPTH)
             is_reused = turn * plan.num_panels + panel >= _STAGES
             pl.when(is_reused)(lambda: plgpu.barrier_wait(self.freed.at[stage]))
-            # Mosaic's barrier for this warpgroup, so that no warp falls a whole phase behind.
+            # One thread starts the copies. If it ran a lap ahead of another warp, that warp would
+            # miss a phase of `freed`, and hang. Barrier 3 is Mosaic's for this warpgroup.
             pl.when(stage == 0)(lambda: intrinsics.ptx("bar.sync 3, 128;"))
             loaded, axes = self.loaded.at[stage], "cluster" if plan.cluster_size > 1 else None
             plgpu.copy_gmem_to_smem(left.at[rows, depth], self.left.at[stage], loaded)

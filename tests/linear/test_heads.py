@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from typing import NamedTuple
 from unittest import mock
 
@@ -269,9 +270,10 @@ def test_derivatives_in_the_options(head):
         penalty = lambda y: jnp.sum(jax.grad(in_a_scan(total), 1)(y, x.features) ** 2)  # noqa: E731
         return jax.grad(total, (0, 1))(options, x.features), jax.grad(penalty)(options)
 
-    args = problem(dtype=np.float32), np.float32([3, 0.7, 0.3])
-    expected = in_float64(functools.partial(derivatives, truth), *args)
-    assert_close(jax.jit(functools.partial(derivatives, ours))(*args), expected)
+    x, options = problem(dtype=np.float32), np.float32([3, 0.7, 0.3])
+    expected = in_float64(functools.partial(derivatives, truth), x, options)
+    x = x._replace(kernel=np.where(MASK, x.kernel, np.nan))
+    assert_close(jax.jit(functools.partial(derivatives, ours))(x, options), expected)
 
 
 @pytest.mark.parametrize("head", HEADS[:3])
@@ -285,6 +287,35 @@ def test_float16_products_keep_a_loss_scale(head):
 
     expected = in_float64(functools.partial(gradients, truth), x)
     assert_close(gradients(ours, x, dtype="float16", block_size=4), expected, 2e-3)
+
+
+@pytest.mark.parametrize("head", [*HEADS[:2], 1])
+def test_float16_products_take_a_large_gradient(head):
+    x = problem(dtype=np.float32)
+    x = x._replace(kernel=x.kernel / 256, bias=x.bias / 256)
+    check(head, x, tolerance=2e-3, dtype="float16", temperature=2.0**-9, block_size=4)
+
+
+@pytest.mark.parametrize("head", HEADS[:3])
+def test_a_masked_label_and_a_mask_that_copies_no_weights(head, path):
+    x = problem()
+    _, (_, d_kernel, _) = run(
+        head, x._replace(labels=x.labels + 1), class_mask=MASK, implementation=path
+    )
+    assert not d_kernel[:, ~MASK].any()
+    if path is None and not kernels.ON_HOPPER:
+        wide = problem((4,), 256, dtype=np.float32)
+        step = jax.jit(functools.partial(with_gradients, ours, head, class_mask=MASK))
+        assert (
+            step.lower(wide).compile().memory_analysis().temp_size_in_bytes < wide.kernel.nbytes / 2
+        )
+
+
+def test_an_odd_number_of_tokens_takes_one_block(kernel_support):
+    shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(255, 64), (64, 2**15)]]
+    loss = functools.partial(gpulosses.linear_softmax_cross_entropy, labels=np.zeros(255, int))
+    text = kernels.lower_for_cuda(jax.grad(lambda *x: loss(*x, reduction="sum"), 1), *shapes)
+    assert "mosaic_gpu" in text and not re.search("dot_general.*-> tensor<64x32768xf32>", text)
 
 
 def test_the_teacher_is_a_constant():
@@ -399,6 +430,8 @@ def test_bad_arguments():
         ("statistics", {}, {"dtype": int}, "`dtype` must be bfloat16"),
         ("statistics", {}, {"temperature": np.ones(5)}, "`temperature` must be one number"),
         ("statistics", {"kernel": x.kernel.T}, {"transpose_kernel": True}, r"and \(V, H\)"),
+        ("statistics", {"bias": x.bias[:1]}, {}, r"`bias` has shape \(1,\)"),
+        ("statistics", {"labels": x.labels[0]}, {}, "its own label"),
         (1.5, {}, {}, "`beta` must be from 0 to 1"),
         (0, {"teacher_kernel": x.teacher_kernel[:, :9]}, {}, "300 classes.*has 9"),
         (0, {"teacher_features": x.teacher_features[0]}, {}, "only in their last axis"),

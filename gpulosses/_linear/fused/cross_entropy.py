@@ -18,7 +18,7 @@ from gpulosses._core.numerics import divide_or_zero, safe_mul
 from gpulosses._cross_entropy.statistics import RowPart, Statistics, exp_shifted, shifted
 from gpulosses._linear.fused.tiles import Classes, Tile, map_logits, quick_exp
 from gpulosses._linear.layer import Features, OutputLayer
-from gpulosses._linear.passes import BlockGradient, LinearHead, Weights
+from gpulosses._linear.passes import BlockGradient, LinearHead, Params
 from gpulosses._mosaic.launch import pad_to
 from gpulosses._mosaic.products import TILE_WIDTH
 
@@ -29,8 +29,8 @@ _MAX_ALWAYS_RESCALED = 2**24
 
 
 def head(classes: Classes) -> LinearHead:
-    def values(weights: Weights, features: Features, rows: RowInputs) -> PerRow:
-        statistics = _Block(classes, weights, features, rows, stores=False).statistics
+    def values(params: Params, features: Features, rows: RowInputs) -> PerRow:
+        statistics = _Block(classes, params, features, rows, stores=False).statistics
         return safe_mul(rows.scales, statistics.losses(rows.targets[1], rows.kept)[0])
 
     return LinearHead(values, lambda *args: _Block(classes, *args, stores=True).gradient())
@@ -40,15 +40,15 @@ class _Block:
     """Runs the kernel. `parts` has each tile's sums, with its shift for its largest logit."""
 
     def __init__(
-        self, classes: Classes, weights: Weights, features: Features, rows: RowInputs, stores: bool
+        self, classes: Classes, params: Params, features: Features, rows: RowInputs, stores: bool
     ) -> None:
-        self.classes, self.layer = classes, weights.layer
+        self.classes, self.layer = classes, params.layer
         self.kept, self.scales = rows.kept, jnp.where(rows.kept, rows.scales, 0)
         labels, self.options = rows.targets
-        self.labels, self.class_weights = classes.local(labels), weights.class_weights
+        self.labels, self.class_weights = classes.local(labels), params.class_weights
         if self.options.smoothing is not None and self.class_weights is None:
             self.class_weights = classes.is_real().astype(jnp.float32)
-        label_logit, self.label_slope = _at_labels(self.layer, classes, features, self.labels)
+        label_logit, self.label_derivative = _at_labels(self.layer, classes, features, self.labels)
         row = self.labels, jnp.maximum(label_logit, jnp.finfo(jnp.float32).min)
         shares = jax.tree.map(lambda x: x / classes.total, self.class_weights)
 
@@ -59,7 +59,7 @@ class _Block:
         self.odds, self.parts = map_logits(
             "odds", epilogue, self.layer, classes, features, row, shares
         )
-        has_weights = weights.class_weights is not None
+        has_weights = params.class_weights is not None
         self.statistics = Statistics.of(_merged(self.parts, classes), label_logit, has_weights)
 
     def gradient(self) -> BlockGradient:
@@ -73,14 +73,14 @@ class _Block:
             odds, pending = self._rescaled(self.odds, factor, offset), None
             at_label *= self.scales
         columns = jnp.where(self.labels < 0, odds.shape[1], self.labels)
-        entries = (at_label * self.label_slope).astype(odds.dtype)
+        entries = (at_label * self.label_derivative).astype(odds.dtype)
         places = odds.at[jnp.arange(len(odds), dtype=jnp.int32), columns]
         odds = places.set(entries, mode="drop", unique_indices=True)
         losses, derivatives = statistics.losses(self.options, kept)
         return BlockGradient(odds, losses, (None, derivatives), pending)
 
     def _rescaled_if_need_be(self, factor: PerRow) -> tuple[Logits, PerRow]:
-        """And the factor that is still to apply. The need arises with a loss of over 40."""
+        """The odds, and what to multiply their rows by. A loss of over 40 has them rescaled."""
         is_shifted = jnp.any(self.parts.max_logit != self.statistics.max_logit[None], axis=0)
         is_tiny = (self.scales != 0) & (jnp.abs(factor * self.scales) < _SMALLEST_FACTOR)
         is_needed = jnp.any(self.kept & (is_shifted | is_tiny))
@@ -141,7 +141,7 @@ def _at_labels(
     per_class = layer.bias, layer.class_mask
     bias, mask = jax.tree.map(lambda x: jnp.take(x, labels, mode="clip"), per_class)
     products = products if bias is None else products + bias
-    one_class = layer.replace(class_mask=mask, dtype=jnp.float32)
+    one_class = layer.replace(class_mask=mask)
     logits = jnp.where(labels < 0, 0, one_class.logits_of(products))
-    slopes = one_class.pull_back(products, jnp.ones_like(products))
-    return collectives.sum_across(logits, classes.axis_name), slopes
+    derivatives = one_class.pull_back(products, jnp.ones_like(products))
+    return collectives.sum_across(logits, classes.axis_name), derivatives

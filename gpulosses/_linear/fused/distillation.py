@@ -3,6 +3,7 @@
 The kernel of each product also gives the normalisers, which would each take two more passes.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from gpulosses._cross_entropy.statistics import exp_shifted, shifted
 from gpulosses._linear import divergence
 from gpulosses._linear.fused.tiles import Classes, Tile, map_logits, quick_exp
 from gpulosses._linear.layer import Features
-from gpulosses._linear.passes import BlockGradient, LinearHead, Weights
-from gpulosses._mosaic.products import SIDE_MULTIPLE
+from gpulosses._linear.passes import BlockGradient, LinearHead, Params
+from gpulosses._mosaic import SIDE_MULTIPLE
 from gpulosses._mosaic.short_rows import map_rows
 
 _MAX_PART_LENGTH = 768  # A warp can hold two parts of this length.
@@ -73,30 +74,28 @@ class _Block(NamedTuple):
 
 
 def head(fixed_beta: float | None, classes: Classes) -> LinearHead:
-    def gradient(
-        weights: Weights, features: Features, rows: RowInputs, is_wanted: bool = True
-    ) -> Any:
-        layer, beta = weights.layer, weights.beta if fixed_beta is None else fixed_beta
-        pairs = (layer, features), (weights.teacher, rows.targets)
+    def evaluate(with_gradient: bool, params: Params, features: Features, rows: RowInputs) -> Any:
+        """The scaled losses, or a `BlockGradient`."""
+        layer, beta = params.layer, params.beta if fixed_beta is None else fixed_beta
+        pairs = (layer, features), (params.teacher, rows.targets)
         student, teacher = (_distribution(*x, classes) for x in pairs)
-        options = weights.beta, layer.soft_cap, layer.temperature
+        options = params.beta, layer.soft_cap, layer.temperature
         block = _Block(student, teacher, *options, rows.scales, rows.kept)
         # The forward divergence's gradient does not depend on its value.
-        is_early = is_wanted and fixed_beta == 0
+        is_early = with_gradient and fixed_beta == 0
         by_part, d_products = block.map_parts(
             lambda x: (x.sums(), x.gradient() if is_early else None), fixed_beta
         )
         sums = jax.tree.map(lambda x: classes.sum(x[..., 0].T), by_part)
         losses = jnp.where(rows.kept, divergence.loss(sums, beta), 0)  # pyright: ignore
-        if not is_early:  # This is dead code if the gradient is not wanted.
+        if not with_gradient:
+            return safe_mul(rows.scales, losses)
+        if not is_early:
             block = block._replace(of_student=sums.of_student)
             d_products = block.map_parts(_Block.gradient, fixed_beta)
         return BlockGradient(d_products.reshape(len(features), -1), losses)
 
-    def values(weights: Weights, features: Features, rows: RowInputs) -> PerRow:
-        return safe_mul(rows.scales, gradient(weights, features, rows, is_wanted=False).losses)
-
-    return LinearHead(values, gradient)
+    return LinearHead(functools.partial(evaluate, False), functools.partial(evaluate, True))
 
 
 def _distribution(layer: Any, features: Features, classes: Classes) -> _Distribution:

@@ -1,8 +1,6 @@
 """Fits one device's examples and weights to the kernel, and the results back to them."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,35 +13,36 @@ from gpulosses._linear.blocks import BatchBlocks
 from gpulosses._linear.fused import cross_entropy, distillation, token_statistics
 from gpulosses._linear.fused.tiles import Classes
 from gpulosses._linear.layer import Features, OutputLayer
-from gpulosses._linear.passes import Gradients, Weights
+from gpulosses._linear.passes import Gradients, Params
+from gpulosses._linear.projection import Fusion
+from gpulosses._mosaic import ROW_MULTIPLE, SIDE_MULTIPLE
 from gpulosses._mosaic.launch import pad_to
-from gpulosses._mosaic.products import ROW_MULTIPLE, SIDE_MULTIPLE
 
-_HEADS = {
-    "cross-entropy": cross_entropy.head,
-    "token statistics": token_statistics.head,
-    **{f"distillation, beta {x}": functools.partial(distillation.head, x) for x in (0, 1, None)},
+_MODULES = {
+    "cross_entropy": cross_entropy,
+    "token_statistics": token_statistics,
+    "distillation": distillation,
 }
 
 
 def run_fused(
-    name: str,
+    fusion: Fusion,
     loop: Callable[..., PyTree],
     block_size_for: Callable[[OutputLayer, int], int],
     total_classes: int,
     axis_name: collectives.AxisName,
-    weights: Weights,
+    params: Params,
     features: Features,
     rows: RowInputs,
 ) -> PyTree:
-    """A `loop` from `passes`, with the named head. `axis_name` splits the classes."""
-    given, shape = weights.layer, rows.kept.shape
+    """A `loop` from `passes`, with the fused head. `axis_name` splits the classes."""
+    given, shape = params.layer, rows.kept.shape
     classes = Classes(given.num_classes, total_classes, axis_name)
     if classes.size * collectives.count(axis_name) != total_classes:  # XLA has added junk.
         is_real = classes.is_real()
-        class_weights = jax.tree.map(lambda x: jnp.where(is_real, x, 0), weights.class_weights)
-        weights = weights._replace(class_weights=class_weights)
-        weights = weights.map_layers(lambda x: x.masked(is_real))
+        class_weights = jax.tree.map(lambda x: jnp.where(is_real, x, 0), params.class_weights)
+        params = params._replace(class_weights=class_weights)
+        params = params.map_layers(lambda x: x.masked(is_real))
 
     def flattened(x: Array) -> Array:
         x = x.reshape(-1, *x.shape[len(shape) :])
@@ -54,14 +53,13 @@ def run_fused(
 
     features, rows = jax.tree.map(flattened, (features, rows))
     blocks = BatchBlocks(rows.kept, block_size_for(given, len(features)), ROW_MULTIPLE)
-    head = _HEADS[name](classes)._replace(sums_along=axis_name)
-    results = loop(head, blocks, weights.map_layers(_padded), features, rows)
+    head = _MODULES[fusion.head].head(*fusion.options, classes)._replace(sums_along=axis_name)
+    results = loop(head, blocks, params.map_layers(_padded), features, rows)
     if not isinstance(results, Gradients):
         return jax.tree.map(unflattened, results)
     d_kernel = results.d_kernel[tuple(map(slice, given.kernel.shape))]
-    d_bias: Any = results.d_bias  # A mask of junk may have added a bias.
-    d_bias = None if given.bias is None else d_bias[: classes.size]
-    return Gradients(d_kernel, d_bias, None, *jax.tree.map(unflattened, results[3:]))
+    d_bias = jax.tree.map(lambda x: x[: classes.size], results.d_bias)
+    return Gradients(d_kernel, d_bias, None, *jax.tree.map(unflattened, results.by_example))
 
 
 def _aligned(length: int) -> int:

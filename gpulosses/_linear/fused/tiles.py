@@ -79,15 +79,15 @@ def map_logits(
     """As `products.map_tiles`, with a `Tile` in place of the products. Padding is -inf."""
     cap, mask = layer.soft_cap, layer.class_mask
     options = jax.tree.map(lambda x: jnp.full(len(features), x), (cap, layer.temperature))
-    offsets = None if mask is None else jnp.where(mask, jnp.float32(0), -jnp.inf)
+    flags = None if mask is None else mask.astype(jnp.int32)  # Mosaic would read booleans as bits.
 
     def on_products(is_low: bool, x: Array, columns: Array, row: Any, by_class: Any) -> PyTree:
-        ((cap, temperature), row), (bias, offsets, by_class) = row, by_class
+        ((cap, temperature), row), (bias, flags, by_class) = row, by_class
         x = x if bias is None else x + bias
         x = x if cap is None else capped_in_a_kernel(x, cap, is_low)[0]
         x = x if temperature is None else x * (1 / temperature)
-        x = x if offsets is None else x + offsets
-        if classes.size % products.BLOCK_WIDTH:
+        x = x if flags is None else jnp.where(flags != 0, x, -jnp.inf)
+        if flags is None and classes.size % products.BLOCK_WIDTH:
             x = jnp.where(columns < classes.size, x, -jnp.inf)
         return epilogue(Tile(x, cap, temperature), columns, row, by_class)
 
@@ -98,7 +98,7 @@ def map_logits(
             features.astype(layer.dtype),
             layer.kernel,
             (options, per_row),
-            (layer.bias, offsets, per_class),
+            (layer.bias, flags, per_class),
             layer.transposed,
         )
 

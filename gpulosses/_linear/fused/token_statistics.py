@@ -9,14 +9,14 @@ from gpulosses._categorical.heads import RowInputs, scale_rows
 from gpulosses._cross_entropy.statistics import shifted
 from gpulosses._linear.fused.tiles import Classes, Tile, map_logits, quick_exp
 from gpulosses._linear.layer import Features
-from gpulosses._linear.passes import BlockGradient, LinearHead, Weights
+from gpulosses._linear.passes import BlockGradient, LinearHead, Params
 from gpulosses._linear.statistics import LOWEST_EXPONENT, NO_CLASS, Summary
 
 
 def head(classes: Classes) -> LinearHead:
-    def values(weights: Weights, features: Features, rows: RowInputs) -> Summary:
+    def values(params: Params, features: Features, rows: RowInputs) -> Summary:
         labels = classes.local(rows.targets)
-        by_tile = map_logits("statistics", _sums, weights.layer, classes, features, labels)
+        by_tile = map_logits("statistics", _sums, params.layer, classes, features, labels)
         tops, firsts, others, weighted, at_label = by_tile
         top = classes.max(tops)
         firsts = jnp.where(tops == top[None], firsts + classes.first, NO_CLASS)
@@ -27,14 +27,17 @@ def head(classes: Classes) -> LinearHead:
         others, weighted = (classes.sum(jnp.exp(s) * x) for x in terms)
         return Summary.of(top, argmax, others, weighted, shifted(classes.sum(at_label), top))
 
-    def gradient(weights: Weights, features: Features, rows: RowInputs) -> BlockGradient:
+    def gradient(params: Params, features: Features, rows: RowInputs) -> BlockGradient:
         labels, summary, coefficients = rows.targets
         # A skipped row's summary is junk. With this one, each of its probabilities is at most 1.
         top = jnp.where(rows.kept, summary.top, jnp.inf)
         log_sum = jnp.where(rows.kept, summary.log_sum, 0)
-        row = classes.local(labels), top, log_sum, scale_rows(coefficients, rows.scales)
+        labels = classes.local(labels)
+        if (mask := params.layer.class_mask) is not None:  # A masked label gets no gradient.
+            labels = jnp.where(mask[labels], labels, -1)
+        row = labels, top, log_sum, scale_rows(coefficients, rows.scales)
         name = "statistics_gradient"
-        return BlockGradient(map_logits(name, _gradient, weights.layer, classes, features, row))
+        return BlockGradient(map_logits(name, _gradient, params.layer, classes, features, row))
 
     return LinearHead(values, gradient)
 
