@@ -74,7 +74,8 @@ def _statistics(sizes: Sizes) -> Case:
     contenders = (
         _Variant(OURS, loss=_our_statistics),
         _Contender("plain JAX", "jax", _plain_statistics),
-        _Contender("Liger", "torch", _liger_statistics, library="liger_kernel"),
+        # On Hopper it needs `pip install liger-kernel[cutedsl]`.
+        _Contender("Liger", "torch", _liger_statistics, library="cutlass"),
     )
     return _case("token statistics", sizes, "", _tokens, [sizes], contenders, num_products=4)
 

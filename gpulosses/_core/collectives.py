@@ -28,6 +28,10 @@ def max_across(x: Array, axis_name: AxisName) -> Array:
     return x if axis_name is None else lax.pmax(x, axis_name)
 
 
+def min_across(x: Array, axis_name: AxisName) -> Array:
+    return x if axis_name is None else lax.pmin(x, axis_name)
+
+
 def any_across(flags: Array, axis_name: AxisName) -> Bool[Array, ""]:
     return sum_across(jnp.any(flags).astype(jnp.int32), axis_name) > 0
 

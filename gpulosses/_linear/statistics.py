@@ -64,7 +64,7 @@ def summarize(logits: Logits, labels: Any, axis_name: collectives.AxisName) -> S
     top = collectives.max_across(own_top, axis_name)
     top = nan_where(top, top == -jnp.inf)  # No class is possible.
     first = jnp.argmax(fixed, axis=-1).astype(jnp.int32) + _offset(logits, axis_name)
-    argmax = -collectives.max_across(-jnp.where(own_top == top, first, NO_CLASS), axis_name)
+    argmax = collectives.min_across(jnp.where(own_top == top, first, NO_CLASS), axis_name)
     is_top = columns == argmax[..., None]
 
     def total(x: PerRow) -> PerRow:

@@ -45,7 +45,7 @@ class Classes(NamedTuple):
     def max(self, x: ByTile) -> PerRow:
         """It is NaN if no class is possible."""
         top = collectives.max_across(jnp.max(x, axis=0), self.axis_name)
-        return nan_where(top, top == -jnp.inf) if x.dtype == jnp.float32 else top
+        return nan_where(top, top == -jnp.inf)
 
 
 class Tile(NamedTuple):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gpulosses._categorical.heads import RowInputs, scale_rows
+from gpulosses._core import collectives
 from gpulosses._cross_entropy.statistics import shifted
 from gpulosses._linear.fused.tiles import Classes, Tile, map_logits, quick_exp
 from gpulosses._linear.layer import Features
@@ -20,7 +21,8 @@ def head(classes: Classes) -> LinearHead:
         tops, firsts, others, weighted, at_label = by_tile
         top = classes.max(tops)
         firsts = jnp.where(tops == top[None], firsts + classes.first, NO_CLASS)
-        argmax = -classes.max(-firsts)
+        # Under jax 0.11.2, XLA on an H200 gets `-max(-firsts)` wrong, so this needs `min`.
+        argmax = collectives.min_across(jnp.min(firsts, axis=0), classes.axis_name)
         s = jnp.maximum(shifted(tops, top[None]), LOWEST_EXPONENT)
         # A tile's sums leave out its own top class, which counts unless it is the row's.
         terms = others + jnp.where(firsts == argmax[None], 0, 1.0), weighted + s * (1 + others)
