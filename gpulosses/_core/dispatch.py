@@ -134,9 +134,8 @@ class Op:
 
     def vmapped(self, axes: tuple[int | None, ...], *arrays: Array) -> list[Array]:
         size = next(static_shape(x)[a] for x, a in zip(arrays, axes, strict=True) if a is not None)
-        fits_grid = Need(
-            0 < size <= _MAX_BATCH, f"`vmap` over a kernel takes 1 to 65,535, not {size}"
-        )
+        otherwise = f"`vmap` over a kernel takes 1 to {_MAX_BATCH:,}, not {size}"
+        fits_grid = Need(0 < size <= _MAX_BATCH, otherwise)
 
         def wins(kernel: Kernel, *shapes: tuple[int, ...]) -> Need:
             if not kernel.wins_under_vmap(*axes):
@@ -204,12 +203,10 @@ def _with_one_batch_axis(run: Callable[..., Any], axes: tuple[int | None, ...]) 
 
     @function.def_vmap
     def rule(size: int, is_batched: list[bool], *arrays: Array) -> Any:
-        pairs = [(x, a) for x, a in zip(arrays, axes, strict=True) if a is not None]
+        pairs = list(zip(arrays, axes, strict=True))
         is_alike = is_batched == [a is not None for a in axes]
-        if is_alike and size * pairs[0][0].shape[pairs[0][1] + 1] <= _MAX_BATCH:
-            joined = (
-                x if a is None else _join_batches(x, a) for x, a in zip(arrays, axes, strict=True)
-            )
+        if is_alike and all(a is None or size * x.shape[a + 1] <= _MAX_BATCH for x, a in pairs):
+            joined = (x if a is None else _join_batches(x, a) for x, a in pairs)
             results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), function(*joined))
         else:
             loop = jax.custom_batching.sequential_vmap(mapped)

@@ -123,11 +123,11 @@ class RowKernel:
             factor, offset, at_label = statistics.gradient(scale, options, plan.length)
 
             def write(window: Window, x: Array, _: None = None) -> None:
-                x, slopes = _capped(x, cap, window)
+                x, derivatives = _capped(x, cap, window)
                 exps = self._exp_shifted(x, statistics.max_logit)
                 offsets = offset if weights_at is None else offset * weights_at(window)
                 values = jnp.where(window.is_at(label), at_label, factor * exps - offsets)
-                values = values if slopes is None else values * slopes
+                values = values if derivatives is None else values * derivatives
                 shard.view(gradient[0], window)[...] = values.astype(dtype)
 
             shard.fold(write, None, buffer)

@@ -1,28 +1,19 @@
 """The arguments that the three heads share."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PyTree
+from jaxtyping import Array, ArrayLike
 
-from gpulosses._categorical.heads import RowInputs
 from gpulosses._categorical.soft_cap import as_scalar_option
 from gpulosses._core import broadcasts, collectives
 from gpulosses._core.arguments import as_count, as_real_array, compute_dtype, fit_to
 from gpulosses._core.compat import matmul_precision
 from gpulosses._core.jit import POSITIVE, Range
-from gpulosses._core.numerics import nan_where
-from gpulosses._core.reduction import Reducer
-from gpulosses._core.sharding import partitioned_by_xla, row_template, spec_of
+from gpulosses._core.sharding import row_template
 from gpulosses._linear.layer import Features, OutputLayer
-from gpulosses._linear.passes import Params
-from gpulosses._linear.projection import BlockedProjection
-
-R = TypeVar("R")
 
 STATIC = "class_axis_name", "block_size", "transpose_kernel", "dtype"
 LAYER_RANGES = {
@@ -51,9 +42,8 @@ class LayerOptions(NamedTuple):
         bias = None if bias is None else as_real_array(f"{prefix}bias", bias)
         wide = compute_dtype(features, kernel, bias)
         is_half = features.dtype == kernel.dtype and kernel.dtype in _HALF and wide == jnp.float32
-        dtype = (
-            self._checked_dtype() if self.dtype is not None else kernel.dtype if is_half else wide
-        )
+        default = kernel.dtype if is_half else wide
+        dtype = default if self.dtype is None else self._checked_dtype()
         features, kernel = (
             x.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) and not x.weak_type else wide)
             for x in (features, kernel)
@@ -83,47 +73,6 @@ class LayerOptions(NamedTuple):
                 "Give it one flat axis, with an entry for each. To mask examples, pass `where`."
             )
         return mask
-
-    def run(
-        self,
-        project: Callable[..., R],
-        is_summed: bool,
-        params: Params,
-        features: Features,
-        rows: RowInputs,
-    ) -> R:
-        """`project(params, features, rows)` with the classes masked, however those are sharded."""
-
-        def masked(mask: Array | None, params: Params, *rest: Any) -> R:
-            return project(
-                params if mask is None else params.map_layers(lambda x: x.masked(mask)), *rest
-            )
-
-        spec = jax.P() if is_summed else jax.P(*spec_of(rows.scales))
-        return partitioned_by_xla(masked, spec, self.mask_for(params.layer), params, features, rows)
-
-    def reduced(
-        self,
-        projection: BlockedProjection,
-        reducer: Reducer,
-        params: Params,
-        features: Features,
-        targets: PyTree,
-        bad: Array | None = None,
-    ) -> Array:
-        """The head's losses, masked, weighted and reduced. They are NaN where `bad`."""
-        is_summed = reducer.reduction != "none"
-
-        def scaled(scales: Array) -> Array:
-            scales = scales if bad is None else nan_where(scales, bad)
-            rows = RowInputs(targets, scales, reducer.kept_or_all())
-            project = functools.partial(projection.losses, is_summed)
-            losses = self.run(project, is_summed, params, reducer.mask(features), rows)
-            return collectives.sum_across(losses, projection.class_axis_name)
-
-        if not is_summed:
-            return reducer.reduce(scaled(reducer.ones))
-        return reducer.reduce_fused(lambda scale: scaled(reducer.weights_or_ones() * scale))
 
     def _check_shapes(self, features: Array, kernel: Array, prefix: str) -> None:
         width_axis = int(bool(self.transpose_kernel))

@@ -20,6 +20,7 @@ from gpulosses._linear.arguments import (
     check_axis_names,
     logits_like,
 )
+from gpulosses._linear.calls import reduced_losses
 from gpulosses._linear.passes import Params
 from gpulosses._linear.projection import BlockedProjection, Fusion
 
@@ -122,6 +123,5 @@ def linear_softmax_cross_entropy(
         implementation,
         class_axis_name,
     )
-    return layer_options.reduced(
-        projection, reducer, Params(layer, per_class), features, (labels, options), bad
-    )
+    params = Params(layer, per_class)
+    return reduced_losses(projection, reducer, mask, params, features, (labels, options), bad)

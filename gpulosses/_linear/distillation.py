@@ -21,9 +21,13 @@ from gpulosses._linear.arguments import (
     as_block_size,
     check_axis_names,
 )
+from gpulosses._linear.calls import reduced_losses
 from gpulosses._linear.layer import Features, OutputLayer
 from gpulosses._linear.passes import Params
 from gpulosses._linear.projection import BlockedProjection, Fusion
+
+# The second kernel indexes a block, with its padding, in 32 bits.
+_FUSION = Fusion("distillation", bytes_per_logit=10, min_block_size=2048, max_logits=2**31 - 2**24)
 
 
 @compiled(*STATIC, **LAYER_RANGES, beta=FRACTION._replace(static=[0, 1]), teacher_soft_cap=POSITIVE)
@@ -121,13 +125,14 @@ def linear_distillation_loss(
     traced = None if fixed is not None else as_scalar_option("beta", beta, layer.logit_dtype)
     projection = BlockedProjection(
         heads.distillation(fixed, class_axis_name),
-        Fusion("distillation", (fixed,), bytes_per_logit=10, min_block_size=2048),
+        _FUSION._replace(options=(fixed,)),
         as_block_size(block_size),
         implementation,
         class_axis_name,
     )
     params = Params(layer, teacher=teacher, beta=traced)
-    return options.reduced(projection, reducer, params, features, reducer.mask(teacher_features))
+    targets = reducer.mask(teacher_features)
+    return reduced_losses(projection, reducer, options.mask_for(layer), params, features, targets)
 
 
 def _check_alike(

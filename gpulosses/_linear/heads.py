@@ -65,7 +65,7 @@ def distillation(fixed_beta: float | None, axis_name: AxisName) -> LinearHead:
         beta: Any = params.beta if fixed_beta is None else fixed_beta
         sums = collectives.sum_across(divergence.sums(student, teacher, beta), axis_name)
         own = None if sums.of_student is None else sums.of_student[..., None]
-        # If the gradient params steps with the sums, XLA would fuse them into one slow kernel.
+        # If the gradient shared steps with the sums, XLA would fuse them into one slow kernel.
         d_logits = divergence.gradient(block_cse(student), block_cse(teacher), beta, own)
         losses = on_first_device(divergence.loss(sums, beta), axis_name)
         return losses, scale_rows(d_logits, rows.scales)

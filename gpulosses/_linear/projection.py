@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -11,24 +12,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from gpulosses._categorical.heads import RowInputs
-from gpulosses._core import collectives, explanation
+from gpulosses._core import collectives, dispatch, explanation
 from gpulosses._core.arguments import static_shape
-from gpulosses._core.autodiff import (
-    Pullback,
-    mask_cotangent,
-    vary_together,
-    with_partial_vjp,
-)
-from gpulosses._core.dispatch import (
-    CLUSTERS,
-    TMA,
-    WGMMA,
-    Implementation,
-    Kernel,
-    Need,
-    Op,
-    has_entries,
-)
+from gpulosses._core.autodiff import Pullback, mask_cotangent, vary_together, with_partial_vjp
+from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, has_entries
 from gpulosses._core.numerics import safe_mul
 from gpulosses._core.partitioning import Axes, Coupling, Split, numbered
 from gpulosses._linear import passes
@@ -40,7 +27,6 @@ from gpulosses._linear.passes import Gradients, LinearHead, Params
 _LOGITS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**27, 1024
 _MIN_FORWARD_BLOCK_SIZE = 256
 _FUSED_BLOCK_BYTES = 2**30
-_MAX_FUSED_LOGITS = 2**31 - 2**24  # With padding, an index into a block then has 32 bits.
 _MIN_LOGITS_FOR_KERNEL, _MIN_CLASSES_FOR_KERNEL = 2**22, 1024
 
 
@@ -54,6 +40,7 @@ class Fusion(NamedTuple):
         has_other_kernel: whether the plain head runs a kernel too.
         bytes_per_logit: what it holds of a block.
         min_block_size: of the default blocks.
+        max_logits: of any block.
     """
 
     head: Literal["cross_entropy", "token_statistics", "distillation"]
@@ -62,6 +49,7 @@ class Fusion(NamedTuple):
     has_other_kernel: bool = False
     bytes_per_logit: int = 2
     min_block_size: int = 4096
+    max_logits: int = sys.maxsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +131,7 @@ class BlockedProjection:
         size = max(self.fusion.min_block_size, layer.width, _FUSED_BLOCK_BYTES // row_bytes)
         # One block is about 4% faster. It saves a sum of 4 bytes a weight, and may take 6 instead.
         size = count if count <= size + 6 * layer.kernel.size // row_bytes else size
-        return min(self.block_size or size, _MAX_FUSED_LOGITS // layer.num_classes)
+        return min(self.block_size or size, self.fusion.max_logits // layer.num_classes)
 
     def _dispatch(
         self, loop: Any, most: float, params: Params, features: Features, rows: RowInputs
@@ -196,7 +184,8 @@ class BlockedProjection:
             *self.fusion.needs,
         ]
         settings = self.fusion.head, self.fusion.options, self.block_size
-        return Kernel("fused head", run, [TMA, CLUSTERS, WGMMA], needs, wins, settings=settings)
+        instructions = dispatch.TMA, dispatch.CLUSTERS, dispatch.WGMMA
+        return Kernel("fused head", run, instructions, needs, wins, settings=settings)
 
 
 def as_cotangents(params: Params, features: Features, gradients: Gradients, d_scales: Any) -> Any:
@@ -204,9 +193,9 @@ def as_cotangents(params: Params, features: Features, gradients: Gradients, d_sc
     nothing = jax.tree.map(lambda _: None, params.layer)
     d_kernel = gradients.d_kernel.astype(params.layer.kernel.dtype)
     d_layer = nothing.replace(kernel=d_kernel, bias=gradients.d_bias)
-    d_weights = Params(d_layer, gradients.d_class_weights)
+    d_params = Params(d_layer, gradients.d_class_weights)
     d_rows = RowInputs._make([gradients.d_targets, d_scales, None])
-    return d_weights, gradients.d_features.astype(features.dtype), d_rows
+    return d_params, gradients.d_features.astype(features.dtype), d_rows
 
 
 def _pull_back_sum(

@@ -24,6 +24,7 @@ from gpulosses._linear.arguments import (
     as_block_size,
     logits_like,
 )
+from gpulosses._linear.calls import run_masked
 from gpulosses._linear.layer import Features
 from gpulosses._linear.passes import Params
 from gpulosses._linear.projection import BlockedProjection, Fusion, as_cotangents
@@ -117,7 +118,8 @@ def linear_token_statistics(
     )
     rows = RowInputs(labels.astype(jnp.int32), reducer.ones, reducer.kept_or_all())
     project = functools.partial(_statistics, projection)
-    results = options.run(project, False, Params(layer), reducer.mask(features), rows)
+    mask, features = options.mask_for(layer), reducer.mask(features)
+    results = run_masked(project, mask, Params(layer), features, rows)
     results = (reducer.mask(collectives.sum_across(x, class_axis_name)) for x in results)
     log_prob, *others = results
     return TokenStatistics(nan_where(log_prob, bad), *others)

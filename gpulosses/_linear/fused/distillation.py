@@ -58,10 +58,8 @@ class _Block(NamedTuple):
 
     def map_parts(self, function: Callable[["_Block"], PyTree], fixed_beta: Any) -> PyTree:
         """Results have the rows on their first axis, and the parts on their second."""
-        (count, num_classes), (leaves, structure) = (
-            self.student.logits.shape,
-            jax.tree.flatten(self),
-        )
+        count, num_classes = self.student.logits.shape
+        leaves, structure = jax.tree.flatten(self)
         lengths = range(SIDE_MULTIPLE, _MAX_PART_LENGTH + 1, SIDE_MULTIPLE)
         length = max(x for x in lengths if num_classes % x == 0)
 
