@@ -10,7 +10,16 @@ from benchmarks.case import OURS
 from benchmarks.results import Results, Row, time_of
 
 _BLUE, _GREY = "#1f5fbf", "#777777"
-_OTHER_COLOURS = ["#e07b00", "#2a9d55", "#c0392b", "#8e5bb5", "#8c6239", "#d45fa5", "#17a2a8"]
+_OTHER_COLOURS = [
+    "#e07b00",
+    "#2a9d55",
+    "#c0392b",
+    "#8e5bb5",
+    "#8c6239",
+    "#d45fa5",
+    "#17a2a8",
+    "#b5a800",
+]
 
 
 def family(run: Results) -> Figure:
@@ -37,12 +46,13 @@ def family(run: Results) -> Figure:
 def _case_by_case(rows: list[Row]) -> Figure:
     figure = Figure((8, 1.2 + 0.25 * len({row["case"] for row in rows})), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="µs for value and gradient")
+    axes.yaxis.update_units([row["case"] for row in rows])  # Fixes the order of the cases.
     for label, line, style in _lines(rows, _colours(rows)):
         style |= {"linestyle": "--" if label == "floor" else "none"}
         axes.plot([x for _, x in line], [row["case"] for row, _ in line], label=label, **style)
     axes.invert_yaxis()
     axes.grid(alpha=0.2)
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=4, fontsize=8)
     return figure
 
 

@@ -17,7 +17,6 @@ from gpulosses._core.arguments import bad_in_mask, static_shape
 from gpulosses._core.autodiff import Formula, straight_through, with_derivatives_of
 from gpulosses._core.compat import materialize
 from gpulosses._core.numerics import ceil_div, nan_where, zero_where_infinite
-from gpulosses._mosaic import SIDE_MULTIPLE
 
 Features = Float[Array, "*examples H"]
 
@@ -60,10 +59,6 @@ class OutputLayer:
     @property
     def logit_dtype(self) -> Any:
         return self.dtype if self.dtype == jnp.float64 else jnp.dtype(jnp.float32)
-
-    @property
-    def is_aligned(self) -> bool:
-        return all(side % SIDE_MULTIPLE == 0 for side in self.kernel.shape)
 
     @property
     def is_affine(self) -> bool:

@@ -27,7 +27,7 @@ from gpulosses._linear.passes import Gradients, LinearHead, Params
 _LOGITS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**27, 1024
 _MIN_FORWARD_BLOCK_SIZE = 256
 _FUSED_BLOCK_BYTES = 2**30
-_MIN_LOGITS_FOR_KERNEL, _MIN_CLASSES_FOR_KERNEL = 2**22, 1024
+_MIN_LOGITS_FOR_KERNEL, _MIN_CLASSES_FOR_KERNEL, _MIN_TOKENS_FOR_KERNEL = 2**20, 1024, 32
 
 
 class Fusion(NamedTuple):
@@ -97,13 +97,17 @@ class BlockedProjection:
         if self.implementation == "xla":
             explanation.record("xla", 'the call passes implementation="xla"')
             return by_autodiff(*args)
-        function = with_partial_vjp(lambda *x: finish(self.values(*x)), vjp, _options, by_autodiff)
-        return function(*args)
+
+        def alone(params: Params, features: Features, rows: RowInputs) -> PyTree:
+            """With no gradient to rewrite, smaller blocks cost little."""
+            most = max(math.prod(static_shape(rows.kept)) // 4, _MIN_FORWARD_BLOCK_SIZE)
+            return finish(self._dispatch(passes.values_of, most, params, features, rows))
+
+        return with_partial_vjp(alone, vjp, _options, by_autodiff)(*args)
 
     def values(self, params: Params, features: Features, rows: RowInputs) -> PyTree:
-        # With no gradient to rewrite, smaller blocks cost little.
-        most = max(math.prod(static_shape(rows.kept)) // 4, _MIN_FORWARD_BLOCK_SIZE)
-        return self._dispatch(passes.values_of, most, params, features, rows)
+        """On the blocks of `gradients`. If there is one, XLA can share its product between them."""
+        return self._dispatch(passes.values_of, math.inf, params, features, rows)
 
     def gradients(self, params: Params, features: Features, rows: RowInputs) -> Gradients:
         layer, count = params.layer, math.prod(static_shape(rows.kept))
@@ -129,8 +133,8 @@ class BlockedProjection:
     def _fused_block_size(self, layer: OutputLayer, count: int) -> int:
         row_bytes = self.fusion.bytes_per_logit * layer.num_classes
         size = max(self.fusion.min_block_size, layer.width, _FUSED_BLOCK_BYTES // row_bytes)
-        # One block is about 4% faster. It saves a sum of 4 bytes a weight, and may take 6 instead.
-        size = count if count <= size + 6 * layer.kernel.size // row_bytes else size
+        # One block saves the float32 sum, and so may hold that many more bytes of logits.
+        size = count if count <= size + 4 * layer.kernel.size // row_bytes else size
         return min(self.block_size or size, self.fusion.max_logits // layer.num_classes)
 
     def _dispatch(
@@ -167,13 +171,15 @@ class BlockedProjection:
     def _kernel(self, run: Callable[..., list[Array]], params: Params) -> Kernel:
         layers = [x for x in (params.layer, params.teacher) if x]
         num_classes = params.layer.num_classes
-        is_copied = any(x.kernel.dtype != x.dtype or not x.is_aligned for x in layers)
+        # For fewer tokens than features, a cast kernel would take more memory than the logits.
+        is_cast = any(x.kernel.dtype != x.dtype for x in layers)
+        min_tokens = max(_MIN_TOKENS_FOR_KERNEL, params.layer.width if is_cast else 0)
 
         def wins(features: tuple[int, ...], *_: tuple[int, ...]) -> Need:
             if num_classes < _MIN_CLASSES_FOR_KERNEL:
                 return Need(False, f"XLA is faster below {_MIN_CLASSES_FOR_KERNEL:,} classes")
-            if is_copied and math.prod(features[:-1]) < features[-1]:
-                return Need(False, "for so few tokens, a padded or cast kernel does not repay")
+            if math.prod(features[:-1]) < min_tokens:
+                return Need(False, f"XLA does better below {min_tokens:,} tokens")
             return has_entries(_MIN_LOGITS_FOR_KERNEL, (*features[:-1], num_classes))
 
         is_bfloat16 = all(x.dtype == jnp.bfloat16 for x in layers)
