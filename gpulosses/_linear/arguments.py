@@ -10,8 +10,10 @@ from jaxtyping import Array, ArrayLike
 from gpulosses._categorical.soft_cap import as_scalar_option
 from gpulosses._core import broadcasts, collectives
 from gpulosses._core.arguments import as_count, as_real_array, compute_dtype, fit_to
+from gpulosses._core.axes import labelled_rows
 from gpulosses._core.compat import matmul_precision
 from gpulosses._core.jit import POSITIVE, Range
+from gpulosses._core.reduction import Aggregation, Reducer
 from gpulosses._core.sharding import row_template
 from gpulosses._linear.layer import Features, OutputLayer
 
@@ -94,10 +96,23 @@ class LayerOptions(NamedTuple):
         return dtype
 
 
-def logits_like(features: Features, layer: OutputLayer, axis_name: Any) -> Array:
-    """A stand-in for the logits of the whole vocabulary, of which only the type is to be used."""
-    shape = (*features.shape[:-1], layer.num_classes * collectives.count(axis_name))
-    return jnp.broadcast_to(row_template(features).astype(layer.logit_dtype)[..., None], shape)
+def labelled_tokens(
+    features: Features,
+    layer: OutputLayer,
+    labels: ArrayLike,
+    aggregation: Aggregation,
+    ignore_index: ArrayLike | None,
+    class_axis_name: collectives.AxisName,
+) -> tuple[Reducer, Array, Array]:
+    """`labelled_rows` of the logits of the whole vocabulary. `where` masks only tokens."""
+    shape = features.shape[:-1]
+    if aggregation.where is not None:
+        aggregation = aggregation.with_where(fit_to("where", aggregation.where, shape))
+    # Only the type of this stand-in for the logits is used.
+    template = row_template(features).astype(layer.logit_dtype)[..., None]
+    num_classes = layer.num_classes * collectives.count(class_axis_name)
+    logits = jnp.broadcast_to(template, (*shape, num_classes))
+    return labelled_rows("features @ kernel", logits, labels, -1, aggregation, ignore_index)
 
 
 def as_block_size(block_size: int | None) -> int | None:

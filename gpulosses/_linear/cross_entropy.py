@@ -4,8 +4,6 @@ from typing import Any
 
 from jaxtyping import Array, ArrayLike
 
-from gpulosses._core.arguments import fit_to
-from gpulosses._core.axes import labelled_rows
 from gpulosses._core.dispatch import Implementation, Need
 from gpulosses._core.jit import compiled
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
@@ -18,7 +16,7 @@ from gpulosses._linear.arguments import (
     LayerOptions,
     as_block_size,
     check_axis_names,
-    logits_like,
+    labelled_tokens,
 )
 from gpulosses._linear.calls import reduced_losses
 from gpulosses._linear.passes import Params
@@ -102,11 +100,9 @@ def linear_softmax_cross_entropy(
     check_axis_names(axis_name, class_axis_name)
     layer_options = LayerOptions(soft_cap, temperature, transpose_kernel, class_mask, dtype)
     features, layer = layer_options.layer(features, kernel, bias)
-    where = None if where is None else fit_to("where", where, features.shape[:-1])
     aggregation = Aggregation(where, weights, reduction, axis_name)
-    logits = logits_like(features, layer, class_axis_name)
-    reducer, labels, bad = labelled_rows(
-        "features @ kernel", logits, labels, -1, aggregation, ignore_index
+    reducer, labels, bad = labelled_tokens(
+        features, layer, labels, aggregation, ignore_index, class_axis_name
     )
     given = {"class_weights": class_weights, "label_smoothing": label_smoothing, "z_loss": z_loss}
     options, per_class = fit_options(reducer, labels, layer.num_classes, given, class_axis_name)

@@ -9,9 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from gpulosses._categorical.heads import RowInputs
 from gpulosses._core import broadcasts, collectives
-from gpulosses._core.arguments import fit_to
 from gpulosses._core.autodiff import Pullback
-from gpulosses._core.axes import labelled_rows
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import compiled
 from gpulosses._core.numerics import nan_where
@@ -22,7 +20,7 @@ from gpulosses._linear.arguments import (
     STATIC,
     LayerOptions,
     as_block_size,
-    logits_like,
+    labelled_tokens,
 )
 from gpulosses._linear.calls import run_masked
 from gpulosses._linear.layer import Features
@@ -104,10 +102,8 @@ def linear_token_statistics(
     """
     options = LayerOptions(soft_cap, temperature, transpose_kernel, class_mask, dtype)
     features, layer = options.layer(features, kernel, bias)
-    where = None if where is None else fit_to("where", where, features.shape[:-1])
-    logits = logits_like(features, layer, class_axis_name)
-    reducer, labels, bad = labelled_rows(
-        "features @ kernel", logits, labels, -1, Aggregation(where), ignore_index
+    reducer, labels, bad = labelled_tokens(
+        features, layer, labels, Aggregation(where), ignore_index, class_axis_name
     )
     projection = BlockedProjection(
         heads.token_statistics(class_axis_name),

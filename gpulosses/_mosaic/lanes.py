@@ -17,7 +17,7 @@ from gpulosses._core.jaxprs import interpret
 from gpulosses._core.numerics import ceil_div, log1p_fraction
 from gpulosses._mosaic import WARPGROUP, intrinsics
 from gpulosses._mosaic.registers import Fragment, PerThread
-from gpulosses._mosaic.vectorize import apply_elementwise, vectorized
+from gpulosses._mosaic.vectorize import PASSED_THROUGH, apply_elementwise, vectorized
 
 WARP = 32
 _ENTRIES_PER_LANE = 16
@@ -96,7 +96,7 @@ class Lanes:
         return x
 
     def _apply(self, primitive: Any, params: dict[str, Any], inputs: list[Array]) -> Array:
-        if primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "copy"):
+        if primitive.name in PASSED_THROUGH:
             return inputs[0]
         if primitive is lax.iota_p:
             offsets = self.fragment.iota() & (self.vector_size - 1)

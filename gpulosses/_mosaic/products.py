@@ -23,7 +23,7 @@ from gpulosses._core.jaxprs import interpret
 from gpulosses._core.numerics import ceil_div
 from gpulosses._mosaic import NUM_SMS, intrinsics, tiles
 from gpulosses._mosaic.launch import launch, pad_to, split_evenly
-from gpulosses._mosaic.vectorize import apply_elementwise
+from gpulosses._mosaic.vectorize import PASSED_THROUGH, apply_elementwise
 
 # In a turn, a block multiplies out two tiles by two. An epilogue has the registers for only one.
 _TILE_ROWS, TILE_WIDTH = 64, 128
@@ -247,7 +247,7 @@ class _Block:
 
 def _apply(primitive: Any, params: dict[str, Any], inputs: list[Array]) -> Array:
     """A step of the epilogue. Its vectors are whole tiles, and its scalars one for each row."""
-    if primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "copy"):
+    if primitive.name in PASSED_THROUGH:
         return inputs[0]
     if primitive in _REDUCTIONS:
         return _REDUCTIONS[primitive](inputs[0], axis=1)

@@ -19,21 +19,19 @@ from jaxtyping import Array
 CHUNK = 32  # The columns of a tile.
 
 
+def swizzled_buffer(dtype: Any, *shape: int, swizzle_bytes: int = 128) -> Any:
+    """Shared memory that the tensor cores can read. A row is a multiple of `swizzle_bytes` long."""
+    tiling = plgpu.TilingTransform((8, swizzle_bytes // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle_bytes)))
+
+
 def piece_buffer(*rows: int) -> Any:
-    """Shared memory that the tensor cores can read."""
-    transforms = (plgpu.TilingTransform((8, CHUNK)), plgpu.SwizzleTransform(2 * CHUNK))
-    return plgpu.SMEM((*rows, CHUNK), jnp.bfloat16, transforms=transforms)
+    return swizzled_buffer(jnp.bfloat16, *rows, CHUNK, swizzle_bytes=2 * CHUNK)
 
 
 def float_buffer(*rows: int) -> Any:
     """Shared memory that threads can read and write with few bank conflicts."""
     return plgpu.SMEM((*rows, CHUNK), jnp.float32, transforms=(plgpu.SwizzleTransform(4 * CHUNK),))
-
-
-def swizzled_buffer(dtype: Any, *shape: int) -> Any:
-    """As `piece_buffer`, for rows that are a multiple of 128 bytes long."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
 
 
 def overlaid(*buffers: Any) -> Any:

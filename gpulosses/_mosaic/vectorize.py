@@ -17,6 +17,9 @@ from gpulosses._core.jaxprs import interpret
 from gpulosses._mosaic import intrinsics
 from gpulosses._mosaic.registers import precise_exp, zeros
 
+# An interpreter that lays out values by itself gives the input of these primitives back.
+PASSED_THROUGH = ("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "copy")
+
 
 def vectorized(function: Callable[..., Any], args: Sequence[Array], layout: Any) -> list[Array]:
     """Maps `function` over those `args` that are vectors in `layout`. The others are scalars."""

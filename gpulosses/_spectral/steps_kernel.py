@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from gpulosses._core.autodiff import add_up
 from gpulosses._core.dispatch import CannotRun
 from gpulosses._core.numerics import ceil_div, divide_or_zero
 from gpulosses._mosaic import NUM_SMS, WARPGROUP, intrinsics
@@ -130,7 +131,7 @@ def _finish(plan: "_Plan", vector: Vector, largest: Array, sums: Array, squares:
         shares = [block.run(_share, [], x, overall) for x in block.per_block(largest)]
         is_real = [index < plan.num_blocks for index in block.block_indices()]
         terms = map(lambda real, x, y: jnp.where(real, x * x * y, 0), is_real, shares, each_square)
-        square = _full(jnp.sum(functools.reduce(jnp.add, terms)))
+        square = _full(jnp.sum(add_up(terms)))
         factor = block.finish(block.run(_direction, [start]), total, square, overall, *out[:2])
         for index, real, share in zip(block.block_indices(), is_real, shares, strict=True):
             intrinsics.scatter(out[2], index, real, share * factor, Fragment())

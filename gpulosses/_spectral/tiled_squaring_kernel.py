@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from gpulosses._core.autodiff import add_up
 from gpulosses._core.numerics import ceil_div
 from gpulosses._mosaic import NUM_SMS, WARPGROUP, tiles
 from gpulosses._mosaic.launch import block_index, f32_array, launch, pad_to
@@ -68,7 +69,7 @@ def _square(power: _Power, num_pieces: int, converged: float | None) -> _Power:
     depth, heights = _STAGE_COLUMNS // count, (_TILE_ROWS, _tile_columns(side))
 
     def tile_of(source: _Power, window: Any, scratch: Any) -> Array:
-        norm_squared = _add_up(source.squares, _num_tiles(side))
+        norm_squared = _sum_of_first(source.squares, _num_tiles(side))
 
         def panels(step: Array) -> list[Any]:
             """By symmetry, the columns on the right are rows too."""
@@ -81,8 +82,7 @@ def _square(power: _Power, num_pieces: int, converged: float | None) -> _Power:
             return product * (SCALE / jnp.maximum(norm_squared, 1))
 
         def copy() -> Array:
-            pieces = (tiles.load(x.at[window]).astype(jnp.float32) for x in source.pieces)
-            return functools.reduce(jnp.add, pieces)
+            return add_up(tiles.load(x.at[window]).astype(jnp.float32) for x in source.pieces)
 
         if converged is None:
             return multiply()
@@ -107,7 +107,7 @@ def _product(pipeline: Pipeline, num_pieces: int, shape: tuple[int, int]) -> Arr
 
         pipeline.start()
         lax.fori_loop(0, pipeline.num_steps, add, None)
-        return functools.reduce(jnp.add, [total[...] for total in totals])
+        return add_up([total[...] for total in totals])
 
     return pl.run_scoped(accumulate, *[plgpu.WGMMAAccumulatorRef(shape, jnp.float32)] * num_pieces)
 
@@ -116,10 +116,10 @@ def _for_each_tile(
     tile_of: Callable[..., Array], source: Any, side: int, num_pieces: int, scratch: Any
 ) -> _Power:
     """Stores the symmetric matrix whose tiles are `tile_of(source, window, scratch)`."""
-    width, (arrays, structure) = _tile_columns(side), jax.tree.flatten(source)
+    width = _tile_columns(side)
 
-    def body(*refs: Any, scratch: Any, direct: Any, mirrored: Any) -> None:
-        *targets, squares = refs[len(arrays) :]
+    def body(source: Any, *results: Any, scratch: Any, direct: Any, mirrored: Any) -> None:
+        *targets, squares = results
         i, j = block_index(side // width)
         row, column, block = i * _TILE_ROWS, j * width, lax.axis_index("block")
         window = pl.ds(row, _TILE_ROWS), pl.ds(column, width)
@@ -131,7 +131,7 @@ def _for_each_tile(
 
         @pl.when(is_needed)
         def _() -> None:
-            tile = tile_of(structure.unflatten(refs[: len(arrays)]), window, scratch)
+            tile = tile_of(source, window, scratch)
             for index, piece in enumerate(float16_pieces(tile)[:num_pieces]):
                 direct[index] = piece
                 tiles.store_transposed(mirrored.at[index], piece)
@@ -156,12 +156,12 @@ def _for_each_tile(
         scratch=scratch,
         direct=float16_buffer(num_pieces, _TILE_ROWS, width),
         mirrored=float16_buffer(num_pieces, width, _TILE_ROWS),
-    )(*arrays)
+    )(source)
     return _Power(pieces, squares)
 
 
-def _add_up(ref: Any, count: int) -> Array:
-    """The first `count` entries. The others were never written."""
+def _sum_of_first(ref: Any, count: int) -> Array:
+    """The other entries were never written."""
     total, thread = 0, Fragment().iota()
     for start in range(0, count, WARPGROUP):
         total += jnp.where(
