@@ -28,6 +28,7 @@ from gpulosses._categorical.soft_labels import (
 from gpulosses._core.broadcasts import BroadcastWarning
 from gpulosses._core.explanation import explain
 from gpulosses._cross_entropy.api import softmax_cross_entropy_with_integer_labels
+from gpulosses._crps.api import crps
 from gpulosses._ctc.api import ctc_loss, ctc_loss_with_forward_probs
 from gpulosses._dice import binary_dice_loss, dice_loss, multiclass_generalized_dice_loss
 from gpulosses._elementwise.logistic import sigmoid_binary_cross_entropy, sigmoid_focal_loss
@@ -83,6 +84,7 @@ __all__ = [
     "cosine_distance",
     "cosine_similarity",
     "cross_entropy",
+    "crps",
     "ctc_loss",
     "ctc_loss_with_forward_probs",
     "dice_loss",

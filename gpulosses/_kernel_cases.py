@@ -64,6 +64,11 @@ def _vectors(key: PRNGKeyArray, *shape: int) -> tuple[Array, Array]:
     return a, a + b
 
 
+def _ensembles(key: PRNGKeyArray, *shape: int) -> tuple[Array, Array]:
+    members, observations = _normals(key, shape, shape[:-1])
+    return jnp.round(64 * members) / 64, observations  # Rounding makes some members tie.
+
+
 def _samples(key: PRNGKeyArray, n: int, k: int, count: int, dim: int) -> tuple[Array, ...]:
     fake, real, directions = _normals(key, (n, k, dim), (n, dim), (count, dim))
     return fake, 2 * real + 1, directions
@@ -109,6 +114,7 @@ _cross_entropy = functools.partial(
 _soft_labels = functools.partial(gpulosses.softmax_cross_entropy, reduction="mean")
 _divergence = functools.partial(gpulosses.kl_divergence, reduction="mean")
 _cosine = functools.partial(gpulosses.cosine_distance, reduction="mean")
+_crps = functools.partial(gpulosses.crps, reduction="mean")
 
 
 _head = functools.partial(
@@ -153,6 +159,8 @@ CASES = [
     Case("few soft labels", _soft_labels, _short_distributions, (30011, 1000), (5, 300), 4e-3),
     Case("cosine", _cosine, _vectors, (30011, 768), (3, 1030), argnums=(0, 1)),
     Case("dice", _dice, _short_distributions, (4, 511, 509, 19), (2, 9, 11, 19), 4e-3),
+    Case("CRPS by pairs", _crps, _ensembles, (1000003, 8), (131, 4), argnums=(0, 1)),
+    Case("CRPS by sorting", _crps, _ensembles, (100003, 51), (9, 35), argnums=(0, 1)),
     Case("narrow ISL", _isl, _samples, (32771, 10, 500, 2), (76, 3, 5, 2), 1e-3, (0, 2)),
     Case("stored ISL", _isl, _samples, (509, 10, 130, 787), (9, 3, 5, 256), 5e-3, (0, 2)),
     Case("wide ISL", _isl, _samples, (4099, 10, 500, 67), (20, 3, 5, 12), 1e-3, (0, 2)),

@@ -68,6 +68,11 @@ def _distilled(function, features, indices, kernel, **options):
     return function(features, kernel, *teacher, beta=0.25, block_size=4, **options)
 
 
+def _crps(x, y):
+    count, pairs = x.shape[-1], jnp.abs(x[..., :, None] - x[..., None, :])
+    return jnp.abs(x - y[..., None]).mean(-1) - pairs.sum((-1, -2)) / (2 * count * (count - 1))
+
+
 def _hill(samples):
     logs = jnp.log(jnp.sort(jnp.abs(samples), axis=0))
     return jnp.mean(logs[-2:], axis=0) - logs[-3]
@@ -101,6 +106,7 @@ add("absolute_error", X, Y, reference=lambda x, y: jnp.abs(x - y))
 add("mean_squared_error", SCORES, OTHERS, reference=lambda x, y: jnp.mean((x - y) ** 2))
 add("mean_absolute_error", SCORES, OTHERS, reference=lambda x, y: jnp.mean(jnp.abs(x - y)))
 add("root_mean_squared_error", X, Y, reference=lambda x, y: jnp.mean((x - y) ** 2) ** 0.5)
+add("crps", SCORES, Y, reference=_crps)
 
 add("hinge_loss perceptron_loss", X, np.resize([-1, 1], 8))
 add("sparsemax_loss", X, INDICES > 0)

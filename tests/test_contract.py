@@ -303,14 +303,15 @@ def test_doubtful_shapes_warn_at_the_callers_line(name):
     if not name.startswith(MASKED_BY_ENTRY):
         calls.append((square, {"where": KEPT}, "`where`.*first and the last"))
     # These refuse, the first three as optax's do.
-    if name not in ("squared_error", "l2_loss", "perceptron_loss", "linear_distillation_loss"):
+    refuse = "squared_error", "l2_loss", "perceptron_loss", "linear_distillation_loss", "crps"
+    if name not in refuse:
         calls.append(([first, second[0], *rest], {}, "first and the last|own label"))
         if second.shape == first.shape:
             crossed = [first[:, :1], second[:1], *(x[:1] for x in rest)]
             calls.append((crossed, {}, "every other.*broadcast_arrays"))
     for args, options, message in 2 * calls:
         call = functools.partial(entry.loss, *args, **options, reduction="mean")
-        if name == "linear_distillation_loss":  # No release has accepted these.
+        if name in ("linear_distillation_loss", "crps"):  # No release has accepted these.
             with pytest.raises(ValueError, match=message):
                 jax.eval_shape(call)
             continue

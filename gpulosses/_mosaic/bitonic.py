@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from gpulosses._mosaic import WARPGROUP, intrinsics
 from gpulosses._mosaic.launch import block_index, launch
-from gpulosses._mosaic.registers import Fragment
+from gpulosses._mosaic.registers import Fragment, load_per_thread
 
 _THREAD_BITS = WARPGROUP.bit_length() - 1
 
@@ -25,9 +25,13 @@ class Row:
 
     So the most frequent exchanges, between near neighbours, stay inside a thread. In shared memory
     the entries lie as in the `fragment`, where adjacent threads use different banks.
+
+    With fewer `thread_bits`, each run of `2 ** thread_bits` threads has a row of its own. `ranks`
+    and `take` are only for a whole block.
     """
 
     bits: int
+    thread_bits: int = _THREAD_BITS
 
     @staticmethod
     def of_at_least(length: int) -> "Row":
@@ -35,14 +39,14 @@ class Row:
 
     @property
     def length(self) -> int:
-        return WARPGROUP << self.bits
+        return 1 << (self.thread_bits + self.bits)
 
     @property
     def fragment(self) -> Fragment:
         return Fragment(2**self.bits)
 
     def buffer(self, dtype: Any) -> Any:
-        return plgpu.SMEM((self.length,), dtype)
+        return plgpu.SMEM(self.fragment.shape, dtype)
 
     def ranks(self) -> Array:
         """Where each entry of the fragment stands in the sorted row."""
@@ -55,16 +59,26 @@ class Row:
 
     def count_below(self, buffer: Any, points: Array) -> Array:
         """How many of the sorted entries are less than each point, by bisection."""
-        places = Fragment(points.size // WARPGROUP).full(jnp.int32(0))
-        # First it finds the thread, by each one's last entry, and then the entry in that thread.
-        for unit, bits, offset in (
-            (1, _THREAD_BITS, self.length - WARPGROUP),
-            (WARPGROUP, self.bits, 0),
-        ):
-            for step in (unit << bit for bit in reversed(range(bits))):
-                is_past = _load(buffer, places + (offset + step - unit)) < points
-                places = jnp.where(is_past, places + step, places)
+        places = self._bisect(buffer, points)
         return self._rank_of(places) + (_load(buffer, places) < points).astype(jnp.int32)
+
+    def sum_tied_bounds(self, buffer: Any, entries: Array) -> Array:
+        """For some of the sorted integers, how many are less, plus how many are not greater.
+
+        It overwrites the buffer with that sum at the start of each run of ties, which saves a
+        second bisection for each entry.
+        """
+        places, first_rank = self._bisect(buffer, entries), self._rank_of(Fragment().iota())
+        slots = [buffer.at[pl.ds(i * WARPGROUP, WARPGROUP)] for i in range(2**self.bits)]
+        following = load_per_thread(slots[-1])
+        end = self.count_below(buffer, following + 1)  # This run may go on in later threads.
+        intrinsics.synchronize()
+        for i in reversed(range(len(slots))):
+            entry = load_per_thread(slots[i])
+            end, following = jnp.where(entry == following, end, first_rank + (i + 1)), entry
+            slots[i][...] = first_rank + i + end
+        intrinsics.synchronize()
+        return _load(buffer, places)
 
     def sort(self, arrays: Sequence[Array], buffers: Sequence[Any]) -> list[Array]:
         """Orders all arrays by the first. A second one of integers breaks its ties."""
@@ -81,10 +95,26 @@ class Row:
             arrays = lax.fori_loop(0, level, halve, arrays)
             return self._in_threads(arrays, self.bits, is_mirrored=False)
 
-        return lax.fori_loop(0, _THREAD_BITS, merge, arrays)
+        return lax.fori_loop(0, self.thread_bits, merge, arrays)
+
+    def _bisect(self, buffer: Any, points: Array) -> Array:
+        """The place of the first entry that is not less than each point, or else of the last."""
+        fragment = Fragment(points.size // WARPGROUP)
+        places = fragment.full(jnp.int32(0))
+        if self.thread_bits < _THREAD_BITS:
+            places = fragment.iota() & (WARPGROUP - 2**self.thread_bits)  # The row's first thread.
+        # First it finds the thread, by each one's last entry, and then the entry in that thread.
+        for unit, bits, offset in (
+            (1, self.thread_bits, self.fragment.shape[0] - WARPGROUP),
+            (WARPGROUP, self.bits, 0),
+        ):
+            for step in (unit << bit for bit in reversed(range(bits))):
+                is_past = _load(buffer, places + (offset + step - unit)) < points
+                places = jnp.where(is_past, places + step, places)
+        return places
 
     def _rank_of(self, places: Array) -> Array:
-        return ((places & (WARPGROUP - 1)) << self.bits) | (places >> _THREAD_BITS)
+        return ((places & (2**self.thread_bits - 1)) << self.bits) | (places >> _THREAD_BITS)
 
     def _across_threads(
         self, arrays: list[Array], buffers: Sequence[Any], bit: Array, is_mirrored: bool

@@ -168,13 +168,13 @@ class _Kernel:
             if buffers:
                 loaded = {i: windows[i].load(refs[i]) for i in by_row}
                 if self._tiles_per_block > 1:
-                    _synchronize()  # Other threads may still be reading the last tile.
+                    synchronize()  # Other threads may still be reading the last tile.
                 for i, values in loaded.items():
                     windows[i].stage(buffers[i], values)
-                _synchronize()
+                synchronize()
             sums = lax.fori_loop(0, self._tile_rows // lanes.num_rows, on_rows, sums)
             if buffers and not self.sums_rows:
-                _synchronize()
+                synchronize()
                 for i in outputs:
                     windows[i].store(refs[i], buffers[i])
             return sums
@@ -187,17 +187,17 @@ class _Kernel:
             is_first = lanes.row() % rows_each == 0
             lanes.store(refs[i], widths[i], place, is_first, lanes.sum_over_warp(total))
 
-    def _window(self, array: Any, group: Array, first_row: Array) -> "_Window":
+    def _window(self, array: Any, group: Array, first_row: Array) -> "Window":
         width, size = array.shape[2], self._tile_rows * array.shape[2]
         vector_size = math.gcd(
             size, self._num_rows * width, _VECTOR_BYTES // _in_memory(array.dtype).itemsize
         )
         start, stop = group * self._num_rows + first_row, (group + 1) * self._num_rows
-        return _Window(start * width, stop * width, size, vector_size)
+        return Window(start * width, stop * width, size, vector_size)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Window:
+class Window:
     """`size` entries of a flat array, from `start`. Any from `stop` on are junk."""
 
     start: Array
@@ -232,5 +232,5 @@ def _in_memory(dtype: Any) -> Any:
     return jnp.dtype(jnp.int32) if dtype == jnp.bool else dtype
 
 
-def _synchronize() -> None:
+def synchronize() -> None:
     intrinsics.ptx("bar.sync 0;")

@@ -1,0 +1,1 @@
+"""The continuous ranked probability score of an ensemble."""
