@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PyTree
 from gpulosses._categorical.heads import PerClass, RowInputs, scale_rows, sum_rows
 from gpulosses._categorical.softmax import Logits, PerRow
 from gpulosses._core import collectives
+from gpulosses._core.blocks import BatchBlocks
 from gpulosses._core.numerics import power_of_two_near
-from gpulosses._linear.blocks import BatchBlocks
 from gpulosses._linear.layer import Features, OutputLayer
 
 _FLOAT16_LOSS_SCALE = 256

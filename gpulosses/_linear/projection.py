@@ -15,11 +15,11 @@ from gpulosses._categorical.heads import RowInputs
 from gpulosses._core import collectives, dispatch, explanation
 from gpulosses._core.arguments import static_shape
 from gpulosses._core.autodiff import Pullback, mask_cotangent, vary_together, with_partial_vjp
+from gpulosses._core.blocks import BatchBlocks
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, has_entries
 from gpulosses._core.numerics import safe_mul
 from gpulosses._core.partitioning import Axes, Coupling, Split, numbered
 from gpulosses._linear import passes
-from gpulosses._linear.blocks import BatchBlocks
 from gpulosses._linear.layer import Features, OutputLayer
 from gpulosses._linear.passes import Gradients, LinearHead, Params
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpulosses import linear_softmax_cross_entropy as linear
-from gpulosses._linear.blocks import BatchBlocks
+from gpulosses._core.blocks import BatchBlocks
 from tests import kernels
 from tests.compare import assert_close, in_a_scan, in_float64, repeats_one_label
 from tests.cross_entropy.test_cross_entropy import draw, textbook, with_gradients

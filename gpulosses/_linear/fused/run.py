@@ -8,8 +8,8 @@ from jaxtyping import Array, PyTree
 
 from gpulosses._categorical.heads import RowInputs
 from gpulosses._core import collectives
+from gpulosses._core.blocks import BatchBlocks
 from gpulosses._core.numerics import ceil_div
-from gpulosses._linear.blocks import BatchBlocks
 from gpulosses._linear.fused import cross_entropy, distillation, token_statistics
 from gpulosses._linear.fused.tiles import Classes
 from gpulosses._linear.layer import Features, OutputLayer
