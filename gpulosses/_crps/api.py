@@ -1,5 +1,6 @@
 """The public function."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
@@ -9,7 +10,7 @@ from gpulosses._core.axes import axes_of
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import compiled
 from gpulosses._core.reduction import Aggregation, AxisName, Reducer, Reduction
-from gpulosses._core.sharding import broadcast_like, row_template, sharded_with
+from gpulosses._core.sharding import broadcast_like, row_template, spec_of
 from gpulosses._crps.backends import Scorer
 from gpulosses._crps.reference import scores
 
@@ -66,13 +67,12 @@ def crps(
     x, y = as_real_array("ensemble", ensemble), as_real_array("observations", observations)
     axis = _member_axis(x, y, fair, axis)
     dtype = compute_dtype(x, y)
-    x = sharded_with(jnp.moveaxis(x, axis, -1), y)
-    y = broadcast_like(y, row_template(x))
+    x, y = _sharded_alike(jnp.moveaxis(x, axis, -1), y)
     aggregation = Aggregation(where, weights, reduction, axis_name)
     with broadcasts.refused():
         reducer = Reducer(y.astype(dtype), aggregation)
-    scorer = Scorer(fair, axis, aggregation, implementation)
-    if (result := scorer.in_kernel(reducer, x, y)) is not None:
+    scorer = Scorer(fair, axis, reduction != "none", implementation)
+    if (result := scorer.in_kernel(aggregation, reducer, x, y)) is not None:
         return result
     return reducer.reduce(scores(fair, *(reducer.mask(z.astype(dtype)) for z in (x, y))))
 
@@ -100,3 +100,11 @@ def _member_axis(x: Array, y: Array, fair: bool, axis: int) -> int:
             "estimate the spread. With `fair=False`, one member scores its absolute error."
         )
     return axis
+
+
+def _sharded_alike(x: Array, y: Array) -> tuple[Array, Array]:
+    """On `Explicit` axes, the members cannot be sharded along one that the examples use."""
+    y = broadcast_like(y, row_template(x))
+    if set(jax.tree.leaves(spec_of(x)[-1])) & set(jax.tree.leaves(spec_of(y))):
+        x = jax.sharding.reshard(x, jax.typeof(y).sharding.update(spec=jax.P(*spec_of(y), None)))
+    return x, y

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
@@ -41,25 +43,19 @@ class Kernel:
 
     def __call__(self) -> list[Array]:
         x, y, where, *factors = self.arrays
-        team, num_blocks = self._team, ceil_div(y.size, self._team.num_examples)
-        results = [
-            f32_array(num_blocks if self.is_summed else y.size),
-            *(
-                jax.ShapeDtypeStruct((self.arrays[i].size,), self.arrays[i].dtype)
-                for i in self.wanted
-            ),
-        ]
-        tiles = [plgpu.SMEM((team.num_examples * team.num_members,), x.dtype)] * self._is_staged
-        kernel = launch(
-            self._body, "crps", results, num_blocks, tiles=tiles, buffers=team.buffers()
-        )
+        team, inputs = self._team, [self.arrays[i] for i in self.wanted]
+        num_blocks = ceil_div(y.size, team.num_examples)
+        results = [f32_array(num_blocks if self.is_summed else y.size)]
+        results += [jax.ShapeDtypeStruct((z.size,), z.dtype) for z in inputs]
+        scratch: dict[str, Any] = {"buffers": team.buffers()}
+        if self._stride == 1 and team.threads < WARP:
+            scratch["tile"] = plgpu.SMEM((team.num_examples * team.num_members,), x.dtype)
+        kernel = launch(self._body, "crps", results, num_blocks, **scratch)
         # Mosaic packs booleans into bits, where XLA gives each a byte.
         where = where.astype(jnp.uint8 if where.dtype == jnp.bool else jnp.float32)
         scores, *gradients = kernel(*map(jnp.ravel, (x, y, where, *factors)))
-        return [
-            jnp.sum(scores) if self.is_summed else scores.reshape(y.shape),
-            *(z.reshape(self.arrays[i].shape) for i, z in zip(self.wanted, gradients, strict=True)),
-        ]
+        scores = jnp.sum(scores) if self.is_summed else scores.reshape(y.shape)
+        return [scores, *map(jnp.reshape, gradients, (z.shape for z in inputs))]
 
     @functools.cached_property
     def _team(self) -> Team:
@@ -70,62 +66,50 @@ class Kernel:
         """From one member to the next."""
         return math.prod(self.arrays[0].shape[self.axis + 1 :])
 
-    @property
-    def _is_staged(self) -> bool:
-        return self._stride == 1 and self._team.threads < WARP
-
-    def _body(self, *refs: Any, tiles: Sequence[Any], buffers: Sequence[Any]) -> None:
-        team, num_examples, count = self._team, self.arrays[1].size, len(self.arrays)
+    def _body(self, *refs: Any, buffers: Sequence[Any], tile: Any = None) -> None:
+        team, shape, count = self._team, self.arrays[1].shape, len(self.arrays)
         (x_ref, *others), scores_ref = refs[:count], refs[count]
         gradient_refs = dict(zip(self.wanted, refs[count + 1 :], strict=True))
         num_members, num_partners = team.num_members, team.num_members - self.fair
 
         block, slot = lax.axis_index("block"), team.fragment.iota()
         first, local = block * team.num_examples, slot >> (team.threads.bit_length() - 1)
-        is_real, example = (
-            first + local < num_examples,
-            jnp.minimum(first + local, num_examples - 1),
-        )
-        is_leader = is_real & (slot & (team.threads - 1) == 0)
+        # Threads past the end repeat the last example, so they may write its gradient too.
+        example = jnp.minimum(first + local, math.prod(shape) - 1)
+        is_leader = (example == first + local) & (slot & (team.threads - 1) == 0)
+
+        window, is_staged = self._window(first), tile is not None
+        loaded = [window.load(x_ref)] if is_staged else []  # The longest wait starts first.
         y, where, *factors, cotangent = (
-            _load(ref, _broadcast_offsets(example, z.shape, self.arrays[1].shape))
+            _load(ref, _broadcast_offsets(example, z.shape, shape))
             for ref, z in zip(others, self.arrays[1:], strict=True)
         )
-        window = self._window(first)
-        for tile in tiles:
-            window.stage(tile, window.load(x_ref))
+        if is_staged:
+            window.stage(tile, *loaded)
             synchronize()
 
         def places(indices: Array) -> Array:
             indices = jnp.minimum(indices, num_members - 1)
-            return self._in_tile(local, indices) if tiles else self._in_array(example, indices)
+            return self._in_tile(local, indices) if is_staged else self._in_array(example, indices)
 
-        members = team.rank(lambda i: _load(tiles[0] if tiles else x_ref, places(i)), buffers)
+        members = team.rank(lambda i: _load(tile if is_staged else x_ref, places(i)), buffers)
         parts = [terms(x, spread(y, x), r, num_members, num_partners) for _, x, r in members]
-        score = team.sum([part.share for part in parts])
-
-        # These are `Reducer`'s rules: a bad mask gives NaN, and a weight of 0 cancels an infinity.
-        is_kept = ~(where == 0)
-        weight = jnp.where(where > 0, functools.reduce(jnp.multiply, factors), jnp.nan)
-        weighted = weight * jnp.where((weight == 0) & (score == jnp.inf), 0, score)
-        weighted = jnp.where(is_kept & is_leader, weighted, 0)
+        score, scale = _weigh(team.sum([part.share for part in parts]), where, factors, cotangent)
         if self.is_summed:
-            scores_ref[block] = jnp.sum(weighted)
+            scores_ref[block] = jnp.sum(jnp.where(is_leader, score, 0))
         else:
-            _store(scores_ref, example, is_leader, weighted)
+            _store(scores_ref, example, is_leader, score)
 
-        scale = jnp.where(is_kept, jnp.where(score == score, weight * cotangent, jnp.nan), 0)
         if 1 in gradient_refs:
             sides = team.sum([part.side for part in parts])
             _store(gradient_refs[1], example, is_leader, sides * (-1 / num_members) * scale)
         if 0 in gradient_refs:
+            target = tile if is_staged else gradient_refs[0]
             for (indices, _, _), part in zip(members, parts, strict=True):
-                gradient = part.count * (1 / (num_members * num_partners)) * spread(scale, indices)
-                is_member = (indices < num_members) & (True if tiles else spread(is_real, indices))
-                _store(
-                    tiles[0] if tiles else gradient_refs[0], places(indices), is_member, gradient
-                )
-            for tile in tiles:
+                derivative = part.coefficient * (1 / (num_members * num_partners))
+                gradient = derivative * spread(scale, indices)
+                _store(target, places(indices), indices < num_members, gradient)
+            if is_staged:
                 synchronize()
                 window.store(gradient_refs[0], tile)
 
@@ -151,16 +135,28 @@ class Kernel:
         return spread(local * team.num_members, indices) + (indices ^ spread(swizzle, indices))
 
 
+def _weigh(score: Array, where: Array, factors: list[Array], cotangent: Array) -> list[Array]:
+    """The weighted score and its gradients' factor, by the rules of `Reducer`."""
+    weight = jnp.where(where > 0, functools.reduce(jnp.multiply, factors), jnp.nan)
+    weighted = weight * jnp.where((weight == 0) & (score == jnp.inf), 0, score)
+    scale = jnp.where(score == score, weight * cotangent, jnp.nan)
+    return [jnp.where(where == 0, 0, x) for x in (weighted, scale)]
+
+
 def _broadcast_offsets(example: Array, shape: tuple[int, ...], full: tuple[int, ...]) -> Array:
     """Where each example's entry lies, in an array of a `shape` that broadcasts to `full`."""
     if math.prod(shape) == math.prod(full):
         return example
+    example = example.astype(jnp.uint32)  # It is cheaper to divide.
     offsets = example * 0
-    for axis, size in enumerate(shape):
-        if size > 1:
-            position = lax.rem(lax.div(example, math.prod(full[axis + 1 :])), size)
-            offsets += position * math.prod(shape[axis + 1 :])
-    return offsets
+    # Adjacent axes that the array varies along count as one.
+    for varies, run in itertools.groupby(range(len(shape)), lambda i: shape[i] == full[i]):
+        if varies:
+            axes = list(run)
+            step, length = math.prod(full[axes[-1] + 1 :]), math.prod(full[i] for i in axes)
+            position = lax.rem(lax.div(example, np.uint32(step)), np.uint32(length))
+            offsets += position * math.prod(shape[axes[-1] + 1 :])
+    return offsets.astype(jnp.int32)
 
 
 def _load(ref: Any, places: Array) -> Array:

@@ -9,7 +9,7 @@ from gpulosses._core.arguments import static_shape
 from gpulosses._core.autodiff import add_up
 from gpulosses._core.sharding import partitioned_by_xla, spec_of
 
-_MAX_COMPARED = 128  # Up to this many members, comparing all pairs is faster than XLA's sort.
+_MAX_COMPARED = 100  # From about this many members, a GPU sorts faster than it compares all pairs.
 _FUSED_ON_CPU = 32  # There XLA writes the terms of a longer sum to memory.
 
 

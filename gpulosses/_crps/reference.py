@@ -29,7 +29,7 @@ class Terms(NamedTuple):
     """For each member: its share of the score, its n, and `sign(x - y)`."""
 
     share: Array
-    count: Array
+    coefficient: Array
     side: Array
 
 
@@ -41,11 +41,12 @@ def sign_of_difference(x: Array, y: Array) -> Array:
 def terms(x: Array, y: Array, ranks: Array, num_members: Any, num_partners: Any) -> Terms:
     """It is elementwise, and the kernel runs it too."""
     side = sign_of_difference(x, y)
-    count = num_partners * side - ranks
+    coefficient = num_partners * side - ranks
     half_error = 0.5 * x - 0.5 * y  # The whole could overflow.
     # The fair score ignores how far out the outermost member is, even at infinity.
-    half_error = jnp.where((count == 0) & (half_error == half_error), 0, half_error)
-    return Terms(count * (2 / (num_members * num_partners)) * half_error, count, side)
+    half_error = jnp.where((coefficient == 0) & (half_error == half_error), 0, half_error)
+    share = coefficient * (2 / (num_members * num_partners)) * half_error
+    return Terms(share, coefficient, side)
 
 
 @functools.partial(custom_jvp, nondiff_argnums=(0,))
@@ -57,10 +58,10 @@ def _with_derivatives(fair: bool, x: Ensemble, y: PerExample) -> tuple[PerExampl
     num_members = jnp.asarray(x.shape[-1], x.dtype)  # `jax.export` may leave it symbolic.
     num_partners = num_members - int(fair)
     ranks = signed_ranks(x).astype(x.dtype)
-    share, count, side = terms(x, y[..., None], ranks, num_members, num_partners)
+    share, coefficient, side = terms(x, y[..., None], ranks, num_members, num_partners)
     score = row_sum(share)
     one_or_nan = jnp.where(jnp.isnan(score), score, 1)
-    d_x = count * (one_or_nan / (num_members * num_partners))
+    d_x = coefficient * (one_or_nan / (num_members * num_partners))
     d_y = -row_sum(side) * (one_or_nan / num_members)
     return score[..., 0], d_x, d_y[..., 0]
 

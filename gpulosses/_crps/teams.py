@@ -22,9 +22,10 @@ from gpulosses._mosaic.lanes import WARP, Lanes
 from gpulosses._mosaic.launch import f32_array
 from gpulosses._mosaic.registers import Fragment
 
-_MAX_COMPARED = 24
-_MEMBERS_PER_THREAD = 32
-_COMPARED_PER_THREAD = 32
+_MAX_COMPARED = 20  # Beyond this, comparing gains little on sorting and is slow to compile.
+_MEMBERS_PER_THREAD, _MAX_EXAMPLES_PER_THREAD = 32, 8
+# From this padded length, a thread holds twice as many, as exchanges between threads cost more.
+_LONG_ROW = 128
 _MIN_BLOCKS = 4 * NUM_SMS  # A small input is spread more thinly, so that it still fills the card.
 
 Load = Callable[[Array], Array]  # From the members' indices to their values.
@@ -89,11 +90,10 @@ class Sorting:
         slots = Lanes(self.row.length, self.threads, 1).columns()
         keys = jnp.where(slots < self.num_members, _keys(load(slots)), np.iinfo(np.int32).max)
         share(self.row.sort([keys], buffers), buffers)
-        # Loading them again frees their registers for the sort, and leaves most padding out.
+        # Loading the members for each use frees their registers in between.
         indices = self._lanes.columns()
-        values = load(indices)
-        ranks = self.row.sum_tied_bounds(buffers[0], _keys(values)) - self.num_members
-        return [Members(indices, values, ranks.astype(jnp.float32))]
+        ranks = self.row.sum_tied_bounds(buffers[0], _keys(load(indices))) - self.num_members
+        return [Members(indices, load(indices), ranks.astype(jnp.float32))]
 
     def sum(self, terms: Sequence[Array]) -> Array:
         return self._lanes.run(jnp.sum, terms, [f32_array(self.num_members)])[0]
@@ -109,10 +109,12 @@ Team = Comparing | Sorting
 def team_for(num_examples: int, num_members: int) -> Team:
     spare = num_examples // (_MIN_BLOCKS * WARPGROUP)
     if num_members <= _MAX_COMPARED:
-        per_thread = max(1, min(_COMPARED_PER_THREAD // num_members, 8, spare))
+        per_thread = max(
+            1, min(_MEMBERS_PER_THREAD // num_members, _MAX_EXAMPLES_PER_THREAD, spare)
+        )
         return Comparing(num_members, Fragment(per_thread))
     length = 1 << (num_members - 1).bit_length()
-    threads = max(1, length // _MEMBERS_PER_THREAD)
+    threads = max(1, length // (_MEMBERS_PER_THREAD * (2 if length >= _LONG_ROW else 1)))
     while threads * num_examples < _MIN_BLOCKS * WARPGROUP and 4 * threads < length:
         threads *= 2
     threads = threads if threads <= WARP else WARPGROUP  # `Lanes` sums over a warp or a block.
