@@ -52,6 +52,7 @@ nav:
       - results/cross_entropy.md
       - results/heads.md
       - results/ctc.md
+      - results/crps.md
       - results/spectral.md
       - results/small.md
       - results/everyday.md

@@ -2,6 +2,7 @@
 
 from benchmarks import (
     cross_entropy,
+    crps,
     ctc,
     elementwise,
     everyday,
@@ -19,6 +20,7 @@ FAMILIES = {
     "cross_entropy": cross_entropy,
     "heads": heads,
     "ctc": ctc,
+    "crps": crps,
     "spectral": spectral,
     "small": small,
     "everyday": everyday,
