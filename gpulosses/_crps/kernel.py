@@ -59,7 +59,7 @@ class Kernel:
 
     @functools.cached_property
     def _team(self) -> Team:
-        return team_for(self.arrays[1].size, self.arrays[0].shape[self.axis])
+        return team_for(self.arrays[1].size, self.arrays[0].shape[self.axis], self._stride > 1)
 
     @property
     def _stride(self) -> int:

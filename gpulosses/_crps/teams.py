@@ -24,9 +24,9 @@ from gpulosses._mosaic.registers import Fragment
 
 _MAX_COMPARED = 20  # Beyond this, comparing gains little on sorting and is slow to compile.
 _MEMBERS_PER_THREAD, _MAX_EXAMPLES_PER_THREAD = 32, 8
-# From this padded length, a thread holds twice as many, as exchanges between threads cost more.
-_LONG_ROW = 128
-_MIN_BLOCKS = 4 * NUM_SMS  # A small input is spread more thinly, so that it still fills the card.
+_MAX_WARP_ROW = 2048  # A warp sorts this many faster than a block does.
+# A small input is spread more thinly, so that it still fills the card.
+_MIN_THREADS, _MIN_MEMBERS_PER_THREAD = 4 * NUM_SMS * WARPGROUP, 4
 
 Load = Callable[[Array], Array]  # From the members' indices to their values.
 
@@ -106,16 +106,18 @@ class Sorting:
 Team = Comparing | Sorting
 
 
-def team_for(num_examples: int, num_members: int) -> Team:
-    spare = num_examples // (_MIN_BLOCKS * WARPGROUP)
+def team_for(num_examples: int, num_members: int, is_strided: bool) -> Team:
+    """`is_strided` says that an ensemble's members are not adjacent in memory."""
     if num_members <= _MAX_COMPARED:
-        per_thread = max(
-            1, min(_MEMBERS_PER_THREAD // num_members, _MAX_EXAMPLES_PER_THREAD, spare)
-        )
-        return Comparing(num_members, Fragment(per_thread))
+        most = min(_MEMBERS_PER_THREAD // num_members, _MAX_EXAMPLES_PER_THREAD)
+        if is_strided and num_members > 8:
+            most = 1  # Each member's address takes registers too.
+        return Comparing(num_members, Fragment(max(1, min(most, num_examples // _MIN_THREADS))))
     length = 1 << (num_members - 1).bit_length()
-    threads = max(1, length // (_MEMBERS_PER_THREAD * (2 if length >= _LONG_ROW else 1)))
-    while threads * num_examples < _MIN_BLOCKS * WARPGROUP and 4 * threads < length:
+    threads = length // _MEMBERS_PER_THREAD
+    if length <= _MAX_WARP_ROW:
+        threads = min(threads, WARP)
+    while threads * num_examples < _MIN_THREADS and length // threads > _MIN_MEMBERS_PER_THREAD:
         threads *= 2
     threads = threads if threads <= WARP else WARPGROUP  # `Lanes` sums over a warp or a block.
     return Sorting(num_members, Row((length // threads).bit_length() - 1, threads.bit_length() - 1))

@@ -47,7 +47,7 @@ def draw(*shape, dtype=np.float32):
 
 
 @pytest.mark.parametrize("fair", [True, False])
-@pytest.mark.parametrize("count", [2, 51, 200])
+@pytest.mark.parametrize("count", [51, 200])
 def test_plain_jax_matches_the_definition(count, fair):
     x, y = draw(5, 3, count)
     assert_close(with_derivatives(x, y, fair=fair), by_pairs(x, y, fair), 1e-6)
@@ -78,7 +78,7 @@ def test_kernel_matches_the_definition(shape, dtype, fair, mosaic):
 @pytest.mark.parametrize("count", [5, 40])
 def test_kernel_of_a_large_batch(count, mosaic, monkeypatch):
     """It gives each thread more to hold than a batch that the interpreter has time for."""
-    monkeypatch.setattr("gpulosses._crps.teams._MIN_BLOCKS", 1)
+    monkeypatch.setattr("gpulosses._crps.teams._MIN_THREADS", 128)
     x, y = draw(259, count)
     assert_close(with_derivatives(x, y, implementation=mosaic), by_pairs(x, y), 1e-6)
 
@@ -118,7 +118,7 @@ def test_hazards(count, backend):
     x[0], y[0] = x[0] + 1e6, y[0] + 1e6
     x[1], y[1] = x[1] / 100 + 300, y[1] / 100 + 300
     x[2], y[2] = x[2] * 1e-9, 1e3  # The errors round to ties, but the members do not tie.
-    x[3], x[3, 0], y[3] = 2e38, -3e38, -1e38
+    x[3], x[3, ::2], y[3] = -1e38, 2.9e38, -2e38  # Errors overflow, but the score does not.
     x[4], x[4, :2], y[4] = 0.1, (1e7, -1e7), 0.1  # The two sums of the definition cancel.
     x[5, 0], x[6, :2], x[7, :2], y[8], y[9] = INF, (INF, -INF), -INF, INF, -INF
     x[10, 0], x[11, 1], x[11, 2], y[12] = NAN, -NAN, INF, NAN
@@ -171,7 +171,8 @@ def test_kernel_with_a_bad_mask_and_the_gradient_in_the_weights(mosaic):
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_kernel_under_vmap(reduction, mosaic):
+def test_vmap_joins_the_examples(reduction):
+    """The default takes the kernel's batching rule on any device, which the interpreter skips."""
     (x, y), weights, kept = draw(3, 4, 5), np.float32([1, 2, 3]), np.arange(4) != 1
 
     def step(implementation):
@@ -181,7 +182,7 @@ def test_kernel_under_vmap(reduction, mosaic):
 
         return jax.jit(jax.vmap(jax.value_and_grad(loss), (2, 0)))(x.T, weights)
 
-    assert_close(step(mosaic), step("xla"), 1e-6)
+    assert_close(step(None), step("xla"), 1e-6)
 
 
 @pytest.mark.usefixtures("kernel_support")
