@@ -1,7 +1,8 @@
 """Forecasts next month's sea temperature as a distribution, with ISL and an adaptive K.
 
 The data is NOAA's monthly surface temperature in the Niño 1+2 region, 1950 to 2010, from
-statsmodels. The model sees the last three months and the season.
+statsmodels. The model sees the last three months and the season. Coverage shows whether a forecast
+is calibrated, and the CRPS whether it is also sharp.
 """
 
 import argparse
@@ -81,14 +82,16 @@ def coverage(draws: np.ndarray, truth: np.ndarray, level: float) -> tuple[float,
     return float(np.mean((low <= truth) & (truth <= high))), float(np.mean(high - low))
 
 
-def plot(draws: np.ndarray, truth: np.ndarray, path: Path) -> None:
+def plot(forecasts: dict[str, np.ndarray], truth: np.ndarray, path: Path) -> None:
     figure = Figure(figsize=(8, 3), layout="constrained")
     axes = figure.add_subplot(xlabel="year", ylabel="°C")
     years = 2011 + np.arange(-len(truth), 0) / 12
-    low, high = np.quantile(draws, [0.05, 0.95], axis=1)
-    axes.fill_between(years, low, high, alpha=0.4, label="90% interval, a month ahead")
+    for name, colour in {"Climatology": "0.85", "ISL": "C0"}.items():
+        low, high = np.quantile(forecasts[name], [0.05, 0.95], axis=1)
+        label = f"{name}: 90% interval, CRPS {gpulosses.crps(forecasts[name], truth).mean():.2f} °C"
+        axes.fill_between(years, low, high, color=colour, alpha=0.6, linewidth=0, label=label)
     axes.plot(years, truth, "k.", markersize=3, label="measured")
-    axes.legend(ncols=2)
+    figure.legend(loc="outside upper center", ncols=3, fontsize="small", frameon=False)
     figure.savefig(path, dpi=100)
 
 
@@ -105,14 +108,20 @@ def main() -> None:
     model, history = train(past, targets, args.steps)
     draws = np.asarray(model(jnp.asarray(recent), 1000, jax.random.key(1)))
 
-    centre = np.asarray(model.centre)
-    noise = np.std(targets - past @ centre) * np.random.default_rng(0).normal(size=draws.shape)
+    centre, rng = np.asarray(model.centre), np.random.default_rng(0)
+    noise = np.std(targets - past @ centre) * rng.normal(size=draws.shape)
+    forecasts = {
+        "ISL": draws,
+        "Gaussian": (recent @ centre)[:, None] + noise,
+        "Climatology": rng.choice(targets, draws.shape),  # Any earlier month, at random.
+    }
     print(f"K: {', '.join(map(str, history))}")
-    for name, forecast in {"ISL": draws, "Gaussian": (recent @ centre)[:, None] + noise}.items():
+    for name, forecast in forecasts.items():
+        print(f"{name}, CRPS: {gpulosses.crps(forecast, truth).mean():.3f} °C")
         for level in (0.5, 0.8, 0.9):
             share, width = coverage(forecast, truth, level)
             print(f"{name}, {level:.0%} interval: covers {share:.0%}, {width:.2f} °C wide")
-    plot(draws, truth, path)
+    plot(forecasts, truth, path)
     print(f"Saved {path}")
 
 

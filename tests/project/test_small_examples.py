@@ -77,6 +77,8 @@ def test_forecast_covers_what_it_promises(run):
         numbers(results[f"{name}, 80% interval"]) for name in ("ISL", "Gaussian")
     )
     assert 70 < share < 90 and width < 1.5 * gaussian_width
+    [ours], [climatology] = (numbers(results[f"{name}, CRPS"]) for name in ("ISL", "Climatology"))
+    assert 0 < ours < climatology / 3
 
 
 def test_language_model_curves_agree_in_less_memory(run):
