@@ -25,6 +25,8 @@ _TAKEN_BY = {
     "scores scores": """absolute_error squared_error l2_loss huber_loss log_cosh
         mean_absolute_error mean_squared_error root_mean_squared_error cosine_similarity
         cosine_distance""",
+    "units units": "clip_loss siglip_loss",
+    "scores observations": "crps",
     "scores scores scores": "triplet_margin_loss",
     "scores signs": "hinge_loss perceptron_loss",
     "scores bits": """sparsemax_loss sigmoid_binary_cross_entropy sigmoid_focal_loss
@@ -38,14 +40,16 @@ _TAKEN_BY = {
         convex_kl_divergence""",
     "log_probabilities log_probabilities": "kl_divergence_with_log_targets",
     "scores indices": """softmax_cross_entropy_with_integer_labels multiclass_hinge_loss
-        multiclass_perceptron_loss multiclass_sparsemax_loss ntxent""",
+        multiclass_perceptron_loss multiclass_sparsemax_loss ntxent supervised_contrastive_loss""",
     "features kernel tokens": "linear_softmax_cross_entropy linear_token_statistics",
     "features kernel features kernel": "linear_distillation_loss",
     "scores frame_pads words word_pads": "ctc_loss ctc_loss_with_forward_probs",
     "fakes reals": "rank_histogram invariant_statistical_loss sliced_invariant_statistical_loss",
-    "fakes scores": "pooled_invariant_statistical_loss rank_divergence sliced_wasserstein_distance",
+    "fakes scores": """pooled_invariant_statistical_loss rank_divergence sliced_wasserstein_distance
+        energy_distance""",
     "scores vector": "power_iteration",
 }
+_OPTIONS = {"clip_loss": {"scale": 14.3}, "siglip_loss": {"scale": 10.0, "bias": -10.0}}
 _KINDS = {name: kinds.split() for kinds, names in _TAKEN_BY.items() for name in names.split()}
 
 
@@ -66,7 +70,7 @@ def ours(name: str, *arrays: Any, **options: Any) -> Any:
 
 
 def num_gradients(name: str) -> int:
-    return 2 if "kernel" in _KINDS[name] else 1
+    return 2 if _is_product(name) else 1
 
 
 def tolerance(dtype: str) -> float:
@@ -84,8 +88,13 @@ def inputs(name: str, shape: Shape, dtype: str) -> tuple[np.ndarray, ...]:
     return tuple(arrays)
 
 
+def _is_product(name: str) -> bool:
+    """Whether the first two inputs are the factors of one."""
+    return _KINDS[name][1:2] in (["kernel"], ["units"])
+
+
 def _peer(name: str, *arrays: Any) -> Any:
-    if "kernel" not in _KINDS[name]:  # In half precision, optax would also compute in it.
+    if not _is_product(name):  # In half precision, optax would also compute in it.
         arrays = tuple(x.astype(jnp.float32) if x.dtype.itemsize == 2 else x for x in arrays)
     return _scalar(name, getattr(optax.losses, name, None) or getattr(plain, name), *arrays)
 
@@ -95,7 +104,7 @@ def _scalar(name: str, function: Callable[..., Any], *arrays: Any, **options: An
         function = function(jax.nn.logsumexp)
     if name.startswith(("sliced", "pooled", "rank_divergence")):
         options["key"] = jax.random.key(0)
-    result = jax.tree.leaves(function(*arrays, **options))[0]
+    result = jax.tree.leaves(function(*arrays, **_OPTIONS.get(name, {}), **options))[0]
     # A histogram's mean is constant, and that of a normalised matrix is a rounding error from 0.
     return (result**2 if name in ("rank_histogram", "spectral_normalize") else result).mean()
 
@@ -111,6 +120,8 @@ def _recipes(name: str, shape: Shape) -> list[tuple[Shape, Sampler]]:
     words = (shape[0], shape[1] // 3)
     recipes: dict[str, tuple[Shape, Sampler]] = {
         "scores": (shape, _normal),
+        "units": (shape, lambda rng, size: _normal(rng, size) / size[-1] ** 0.5),
+        "observations": (shape[:-1], _normal),
         "signs": (shape, lambda rng, size: np.sign(_normal(rng, size))),
         "bits": (shape, lambda rng, size: np.round(rng.random(size))),
         "fractions": (shape, lambda rng, size: rng.uniform(0.01, 0.99, size)),

@@ -50,7 +50,10 @@ _USES = [
     # BERT's embeddings of tokens and of sentences, and SimCLR's projections.
     ((65536, 768), "float32", "cosine_distance cosine_similarity"),
     ((4096, 768), "bfloat16", "cosine_distance triplet_margin_loss"),
-    ((4096, 128), "float32", "ntxent"),
+    ((4096, 128), "float32", "ntxent supervised_contrastive_loss"),
+    # Pairs of images and captions, and a weather model's ensemble on a grid of one degree.
+    ((8192, 512), "bfloat16", "clip_loss siglip_loss"),
+    ((181, 360, 50), "float32", "crps"),
     # Ten seconds of speech in wav2vec 2.0.
     ((32, 500, 32), "float32", "ctc_loss ctc_loss_with_forward_probs"),
     # Generators of a time series' next value, of MNIST and of CIFAR.
@@ -62,6 +65,7 @@ _USES = [
         "float32",
         "pooled_invariant_statistical_loss rank_divergence sliced_wasserstein_distance",
     ),
+    ((1280, 2), "float32", "energy_distance"),
     # A 3 × 3 convolution of SN-GAN's discriminator.
     ((512, 2304), "float32", "spectral_norm spectral_normalize power_iteration"),
 ]

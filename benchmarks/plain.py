@@ -52,6 +52,58 @@ def linear_distillation_loss(*factors: Any) -> Any:
     return optax.losses.kl_divergence_with_log_targets(student, teacher)
 
 
+def clip_loss(x: Any, y: Any, scale: Any) -> Any:
+    """The products are rounded to the inputs' dtype, which is the fastest form."""
+    logits = scale * (x @ y.T).astype(jnp.float32)
+    totals = jax.nn.logsumexp(logits, axis=0) + jax.nn.logsumexp(logits, axis=1)
+    return jnp.mean(totals / 2) - jnp.trace(logits) / len(x)
+
+
+def siglip_loss(x: Any, y: Any, scale: Any, bias: Any) -> Any:
+    logits = scale * (x @ y.T).astype(jnp.float32) + bias
+    return -jnp.sum(jax.nn.log_sigmoid((2 * jnp.eye(len(x)) - 1) * logits)) / len(x)
+
+
+def ntxent(embeddings: Any, labels: Any, temperature: float) -> Any:
+    """optax has this one, but is far slower."""
+    logits, is_alike, is_self = _logits_and_kinds(embeddings, labels, temperature)
+    negatives = jax.nn.logsumexp(jnp.where(is_alike, -jnp.inf, logits), axis=1, keepdims=True)
+    return jnp.mean(jax.nn.softplus(negatives - logits), where=is_alike & ~is_self)
+
+
+def supervised_contrastive_loss(embeddings: Any, labels: Any, temperature: float = 0.07) -> Any:
+    """Every anchor must have a positive."""
+    logits, is_alike, is_self = _logits_and_kinds(embeddings, labels, temperature)
+    totals = jax.nn.logsumexp(jnp.where(is_self, -jnp.inf, logits), axis=1)
+    return jnp.mean(totals - jnp.mean(logits, axis=1, where=is_alike & ~is_self))
+
+
+def _logits_and_kinds(embeddings: Any, labels: Any, temperature: float) -> Any:
+    units = embeddings / jnp.linalg.norm(embeddings, axis=1, keepdims=True)
+    is_self = jnp.eye(len(units), dtype=bool)
+    return units @ units.T / temperature, labels[:, None] == labels[None], is_self
+
+
+def energy_distance(fake: Any, real: Any, sqrt: Any = jnp.sqrt) -> Any:
+    """For two samples of one size, in JAX or PyTorch. Beyond four dimensions it is not exact."""
+
+    def total(a: Any, b: Any) -> Any:
+        if a.shape[1] <= 4:
+            squares: Any = sum((a[:, k, None] - b[None, :, k]) ** 2 for k in range(a.shape[1]))
+        else:
+            squares = (a**2).sum(1)[:, None] + (b**2).sum(1)[None] - 2 * a @ b.T
+        return sqrt(squares.clip(min=1e-12)).sum()
+
+    count, within = float(len(fake)), total(fake, fake) + total(real, real)
+    return (2 * total(fake, real) / count - within / (count - 1)) / count
+
+
+def crps(ensemble: Any, observations: Any) -> Any:
+    count, pairs = ensemble.shape[-1], jnp.abs(ensemble[..., :, None] - ensemble[..., None, :])
+    errors = jnp.abs(ensemble - observations[..., None]).mean(-1)
+    return errors - pairs.sum((-1, -2)) / (2 * count * (count - 1))
+
+
 def invariant_statistical_loss(fake: Any, real: Any) -> Any:
     return isl_peers.with_defaults(fake[..., None], real[:, None], jnp.ones((1, 1)))
 

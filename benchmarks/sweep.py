@@ -83,6 +83,20 @@ def _fused_head(rng: random.Random, position: float) -> Draw:
     return _linear(rng, position)._replace(dtype="bfloat16", options={})
 
 
+def _pairs(rng: random.Random, position: float) -> Draw:
+    shape = _between(400, 12000, position), _between(16, 1500, rng.random())
+    return Draw("samples", shape, rng.choice(["float32", "bfloat16"]), {})
+
+
+def _points(rng: random.Random, position: float) -> Draw:
+    shape = _between(32, 8000, position), _between(1, 1000, rng.random())
+    return Draw("samples", shape, "float32", {})
+
+
+def _ensembles(rng: random.Random, position: float) -> Draw:
+    return _rows(rng, position, longest=2**11)
+
+
 def _scalar_isl(rng: random.Random, position: float) -> Draw:
     num_fakes = _between(2, 24, rng.random())
     shape = _between(2**12, 2**21, position) // num_fakes, num_fakes
@@ -133,6 +147,12 @@ _DRAWS: dict[str, tuple[Callable[[random.Random, float], Draw], int]] = {
     "convex_kl_divergence": (_rows, 1),
     "cosine_distance": (_embeddings, 4),
     "cosine_similarity": (_embeddings, 4),
+    "clip_loss": (_pairs, 4),
+    "siglip_loss": (_pairs, 3),
+    "ntxent": (_pairs, 3),
+    "supervised_contrastive_loss": (_pairs, 3),
+    "energy_distance": (_points, 6),
+    "crps": (_ensembles, 3),
     "dice_loss": (_pixels, 4),
     "multiclass_generalized_dice_loss": (_pixels, 2),
     "linear_softmax_cross_entropy": (_linear, 4),

@@ -25,6 +25,7 @@ from gpulosses._categorical.soft_labels import (
     smooth_labels,
     softmax_cross_entropy,
 )
+from gpulosses._contrastive.api import clip_loss, ntxent, siglip_loss, supervised_contrastive_loss
 from gpulosses._core.broadcasts import BroadcastWarning
 from gpulosses._core.explanation import explain
 from gpulosses._cross_entropy.api import softmax_cross_entropy_with_integer_labels
@@ -46,7 +47,8 @@ from gpulosses._elementwise.regression import (
     log_cosh,
     squared_error,
 )
-from gpulosses._embeddings import cosine_distance, cosine_similarity, ntxent, triplet_margin_loss
+from gpulosses._embeddings.api import cosine_distance, cosine_similarity, triplet_margin_loss
+from gpulosses._energy.api import energy_distance
 from gpulosses._isl.api import (
     invariant_statistical_loss,
     pooled_invariant_statistical_loss,
@@ -79,6 +81,7 @@ __all__ = [
     "adaptive_num_fakes",
     "binary_cross_entropy",
     "binary_dice_loss",
+    "clip_loss",
     "convex_kl_divergence",
     "convolution_norm_bound",
     "cosine_distance",
@@ -88,6 +91,7 @@ __all__ = [
     "ctc_loss",
     "ctc_loss_with_forward_probs",
     "dice_loss",
+    "energy_distance",
     "explain",
     "generalized_kl_divergence",
     "hill_estimator",
@@ -125,6 +129,7 @@ __all__ = [
     "ranking_softmax_loss",
     "root_mean_squared_error",
     "safe_softmax_cross_entropy",
+    "siglip_loss",
     "sigmoid_binary_cross_entropy",
     "sigmoid_focal_loss",
     "sliced_invariant_statistical_loss",
@@ -136,6 +141,7 @@ __all__ = [
     "spectral_norm",
     "spectral_normalize",
     "squared_error",
+    "supervised_contrastive_loss",
     "triplet_margin_loss",
 ]
 

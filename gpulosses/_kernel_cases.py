@@ -64,6 +64,19 @@ def _vectors(key: PRNGKeyArray, *shape: int) -> tuple[Array, Array]:
     return a, a + b
 
 
+def _matches(key: PRNGKeyArray, *shape: int) -> tuple[Array, ...]:
+    return tuple((x / shape[1] ** 0.5).astype(jnp.bfloat16) for x in _vectors(key, *shape))
+
+
+def _classes(key: PRNGKeyArray, count: int, width: int) -> tuple[Array, Array]:
+    embeddings, noise = _normals(key, (count, width), (count, 9))
+    return embeddings, jnp.argmax(noise, axis=1)
+
+
+def _two_samples(key: PRNGKeyArray, m: int, n: int, dim: int) -> tuple[Array, ...]:
+    return _pools(key, m, n, 1, dim)[:2]
+
+
 def _ensembles(key: PRNGKeyArray, *shape: int) -> tuple[Array, Array]:
     members, observations = _normals(key, shape, shape[:-1])
     return jnp.round(64 * members) / 64, observations  # Rounding makes some members tie.
@@ -132,6 +145,20 @@ def _distillation(features: Array, kernel: Array, _: Array, **options: Any) -> A
     return gpulosses.linear_distillation_loss(features, kernel, -features, kernel, **options)
 
 
+def _in_tf32(loss: Callable[..., Array], *arrays: Array, **options: Any) -> Array:
+    """These kernels refuse float32 at any higher precision."""
+    is_kernel = options["implementation"] == "mosaic"
+    with jax.default_matmul_precision("tensorfloat32" if is_kernel else "highest"):
+        return loss(*arrays, **options)
+
+
+_clip = functools.partial(gpulosses.clip_loss, scale=10.0)
+_siglip = functools.partial(gpulosses.siglip_loss, scale=10.0, bias=-10.0)
+_supervised = functools.partial(_in_tf32, gpulosses.supervised_contrastive_loss)
+_ntxent = functools.partial(_in_tf32, gpulosses.ntxent)
+_energy = gpulosses.energy_distance
+
+
 def _dice(logits: Array, targets: Array, **options: Any) -> Array:
     return gpulosses.dice_loss(logits, targets, **options).mean()
 
@@ -159,6 +186,12 @@ CASES = [
     Case("few soft labels", _soft_labels, _short_distributions, (30011, 1000), (5, 300), 4e-3),
     Case("cosine", _cosine, _vectors, (30011, 768), (3, 1030), argnums=(0, 1)),
     Case("dice", _dice, _short_distributions, (4, 511, 509, 19), (2, 9, 11, 19), 4e-3),
+    Case("CLIP", _clip, _matches, (20011, 760), (70, 24), 1e-2, (0, 1)),
+    Case("SigLIP", _siglip, _matches, (4099, 1152), (70, 24), 1e-2, (0, 1)),
+    Case("SupCon", _supervised, _classes, (4099, 128), (70, 24), 3e-3),
+    Case("NT-Xent", _ntxent, _classes, (4099, 500), (70, 24), 3e-3),
+    Case("differences", _energy, _two_samples, (5003, 3001, 3), (5, 9, 3), argnums=(0, 1)),
+    Case("distance products", _energy, _two_samples, (5003, 3001, 67), (5, 9, 67)),
     Case("CRPS by pairs", _crps, _ensembles, (1000003, 8), (131, 4), argnums=(0, 1)),
     Case("CRPS by sorting", _crps, _ensembles, (100003, 51), (9, 35), argnums=(0, 1)),
     Case("narrow ISL", _isl, _samples, (32771, 10, 500, 2), (76, 3, 5, 2), 1e-3, (0, 2)),

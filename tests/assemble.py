@@ -29,6 +29,8 @@ jax.config.update("jax_platforms", "cpu")
 
 from tests import kernels, meshes  # noqa: E402
 
+NEED_ALL_SAMPLES = "pooled ISL", "sort", "CLIP", "SigLIP", "SupCon", "NT-Xent"
+NEED_ALL_SAMPLES += "differences", "distance products"
 DESCRIPTION = """
 gpu_device_info {{
   cuda_compute_capability {{ major: {0[0]} minor: {0[1]} feature_extension: {3} }}
@@ -81,7 +83,7 @@ def on_four_cards(case, axis_type):
 
     compiled = compile_for(case, "mosaic", shardings, multiple=4)
     assert "mosaic_gpu" in compiled.as_text()
-    if case.name not in ("pooled ISL", "sort"):  # These need all the samples.
+    if case.name not in NEED_ALL_SAMPLES:
         assert {kind for kind, _ in meshes.exchanged(compiled)} <= {"all-reduce"}
     return "built"
 

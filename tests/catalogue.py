@@ -15,6 +15,7 @@ import pytest
 import gpulosses
 from tests.isl import reference as isl_reference
 from tests.linear import reference as linear_reference
+from tests.pairs import reference as pairs_reference
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,6 +161,28 @@ add(
 add("cosine_similarity cosine_distance", SCORES, OTHERS)
 add("triplet_margin_loss", SCORES, OTHERS, THIRDS)
 add("ntxent", SCORES, INDICES, call=lambda f, *args, **options: f(*args, 0.5, **options))
+add(
+    "supervised_contrastive_loss",
+    *(SCORES, INDICES, TEMPERATURE),
+    shared=(2,),
+    call=_with_temperature,
+    reference=pairs_reference.supervised,
+)
+add(
+    "clip_loss",
+    *(SCORES, OTHERS, np.float32(1.5)),
+    shared=(2,),
+    call=lambda f, x, y, scale, **options: f(x, y, scale=scale, **options),
+    reference=pairs_reference.clip,
+)
+add(
+    "siglip_loss",
+    *(SCORES, OTHERS, np.float32(1.5), np.float32(-1)),
+    shared=(2, 3),
+    call=lambda f, x, y, scale, bias, **options: f(x, y, scale=scale, bias=bias, **options),
+    reference=pairs_reference.siglip,
+)
+add("energy_distance", SCORES, 2 * OTHERS + 1, reference=pairs_reference.energy)
 add("binary_dice_loss", SCORES, LABELS)
 add("dice_loss multiclass_generalized_dice_loss", FRAMES, distributions(8, 4))
 SEQUENCES = (
@@ -262,6 +285,7 @@ NOT_LOSSES = {
     "random_directions",
     "rank_test",
 }
+CONTRASTIVE = "clip_loss", "siglip_loss", "supervised_contrastive_loss", "ntxent"
 # As in optax, `dice_loss` reduces over classes.
 PER_EXAMPLE = where(lambda entry: entry.takes("reduction") and entry.name != "dice_loss")
 

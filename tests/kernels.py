@@ -33,7 +33,16 @@ A100, L40, H100, B200, RTX_5090 = CARDS = [
     Card("RTX 5090", "12.0", 99 * 2**10),
 ]
 HOPPER_ONLY = ("wide ISL", "squaring", "tiled squaring")
-HOPPER_ONLY += "fused head", "token statistics", "distillation"
+HOPPER_ONLY += (
+    "fused head",
+    "token statistics",
+    "distillation",
+    "CLIP",
+    "SigLIP",
+    "SupCon",
+    "NT-Xent",
+)
+HOPPER_ONLY += ("distance products",)
 
 # One list for all tests, since each runs code that an earlier one may have traced.
 _launches = []
@@ -94,7 +103,7 @@ def spread(x, fragment):
     return jnp.resize(jnp.repeat(x, fragment.vector_size), fragment.shape)
 
 
-def reduce_in_thread(x, fragment, is_max):
+def reduce_in_thread(x, fragment, is_max, fuses=False):
     return (jnp.max if is_max else jnp.sum)(by_thread(x, fragment), (0, 2))
 
 
@@ -189,6 +198,7 @@ def interpreted():
             intrinsics,
             reciprocal=lambda x, _: 1 / x,
             exp2=lambda x, _: jnp.exp2(x),
+            rsqrt=lambda x, _: jax.lax.rsqrt(x),
             absolute=lambda x, _: jnp.abs(x),
             maximum=lambda x, y, _: jnp.maximum(x, y),
             minimum=lambda x, y, _: jnp.minimum(x, y),

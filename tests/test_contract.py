@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 
 import gpulosses
 from tests import catalogue, kernels
-from tests.catalogue import LOSSES, OTHERS, PER_EXAMPLE, SCORES
+from tests.catalogue import CONTRASTIVE, LOSSES, OTHERS, PER_EXAMPLE, SCORES
 from tests.compare import assert_close, in_a_scan, in_float64
 
 # As in optax, their `where` broadcasts to the inputs.
@@ -27,7 +27,7 @@ REVERSE_ONLY = ("rank_histogram", "invariant", "sliced_invariant", "linear")
 KERNELS = [name for name in PER_EXAMPLE if LOSSES[name].takes("implementation")]
 KERNELS.remove("linear_distillation_loss")  # Its kernel needs bfloat16, as in `tests/linear`.
 # Their products follow `jax.default_matmul_precision`. All others promise float32's accuracy.
-FOLLOW_PRECISION = (*(name for name in LOSSES if name.startswith("linear")), "ntxent")
+FOLLOW_PRECISION = (*(name for name in LOSSES if name.startswith("linear")), *CONTRASTIVE)
 # Their number of steps depends on the length of the first axis.
 NEED_STATIC_SHAPES = (
     *("pooled_invariant_statistical_loss", "rank_divergence", "sliced_wasserstein_distance"),

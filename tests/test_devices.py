@@ -15,7 +15,7 @@ from jax import P
 
 import gpulosses
 from tests import catalogue, kernels
-from tests.catalogue import LOSSES, PER_EXAMPLE
+from tests.catalogue import CONTRASTIVE, LOSSES, PER_EXAMPLE
 from tests.compare import assert_close, repeats_one_label
 from tests.isl.reference import samples
 from tests.meshes import AXIS_TYPES, exchanged, mesh_of, put
@@ -23,7 +23,8 @@ from tests.platforms import as_on_a_gpu
 from tests.test_contract import MASKED_BY_ENTRY
 
 # These compare or sort all the samples, or their first axis is not a batch.
-GATHERS = ("pooled", "rank_div", "sliced_w", "ntxent", "hill", "operator", "convol", "lipschitz")
+GATHERS = "pooled", "rank_div", "sliced_w", "energy", "hill", "operator", "convol", "lipschitz"
+GATHERS += CONTRASTIVE
 BATCH = 64
 sliced = gpulosses.sliced_invariant_statistical_loss
 pooled = gpulosses.pooled_invariant_statistical_loss
@@ -36,6 +37,12 @@ def problem(name):
     args = [x if i in entry.shared else x[order] for i, x in enumerate(entry.args)]
     args[0] = args[0] * rng.uniform(0.9, 1, args[0].shape).astype(np.float32)
     specs = [P() if i in entry.shared else P("batch") for i in range(len(args))]
+
+    def masked(*args, **options):
+        return entry.loss(*args[:-1], where=args[-1], **options)
+
+    if name in CONTRASTIVE:
+        return masked, [*args, np.arange(BATCH) >= 20], [*specs, P("batch")]
     if name not in PER_EXAMPLE and "mean" not in name:
         return entry.loss, args, specs
 
@@ -115,7 +122,8 @@ def test_each_device_runs_the_kernel(name, kernel_support):
         mapped = on_each_device(loss, specs)
     else:
         mapped = jax.shard_map(loss, mesh=mesh_of(), in_specs=tuple(specs), out_specs=P("batch"))
-    text = kernels.lower_for_cuda(with_gradients(mapped, args), *args)
+    with jax.default_matmul_precision("default" if name in CONTRASTIVE else "highest"):
+        text = kernels.lower_for_cuda(with_gradients(mapped, args), *args)
     assert "mosaic_gpu" in text and (name.startswith(GATHERS) or "all_gather" not in text)
 
 
@@ -172,7 +180,8 @@ def test_isl_exchanges_what_the_manual_says():
 
 
 @pytest.mark.parametrize(
-    "name", ["huber_loss", "root_mean_squared_error", "invariant_statistical_loss", "ntxent"]
+    "name",
+    ["huber_loss", "root_mean_squared_error", "invariant_statistical_loss", "ntxent", "clip_loss"],
 )
 def test_axes_without_types_follow_jax(name):
     """There each device's gradient is counted once for each device, so users take a `pmean`."""

@@ -195,4 +195,4 @@ def _distances(samples: np.ndarray, held_out: np.ndarray) -> Scores:
 def _judge(samples: Any, held_out: Any) -> tuple[Any, Any]:
     directions = gpulosses.random_directions(jax.random.key(1000), 1000, samples.shape[1])
     squared = losses.squared_sliced_wasserstein(samples, held_out, directions)
-    return squared**0.5, losses.energy_distance(samples, held_out)
+    return squared**0.5, gpulosses.energy_distance(samples, held_out)

@@ -79,6 +79,30 @@ def as_floats(**named: ArrayLike) -> list[Array]:
     return [broadcast_like(array.astype(dtype), largest) for array in arrays.values()]
 
 
+def as_two_samples(fake: ArrayLike, real: ArrayLike) -> tuple[Array, Array]:
+    """Of shapes `(M, *event)` and `(N, *event)`."""
+    fake, real = as_real_array("fake", fake), as_real_array("real", real)
+    if 0 in (fake.ndim, real.ndim) or fake.shape[1:] != real.shape[1:]:
+        raise ValueError(
+            f"{shapes_of_samples(fake, real)}, but they must be (M, *event) and (N, *event). Put "
+            "all the fakes on one axis, with `fake.reshape(-1, *real.shape[1:])`."
+        )
+    return unless_empty(fake, real)
+
+
+def unless_empty(fake: Array, real: Array) -> tuple[Array, Array]:
+    if fake.size == 0 or real.size == 0:
+        raise ValueError(
+            f"{shapes_of_samples(fake, real)}: the sample is empty. Every axis needs at least one "
+            "entry."
+        )
+    return fake, real
+
+
+def shapes_of_samples(fake: Array, real: Array) -> str:
+    return f"`fake` has shape {fake.shape} and `real` has shape {real.shape}"
+
+
 def check_same_shape(**named: ArrayLike | None) -> None:
     shapes = {name: jnp.asarray(x).shape for name, x in named.items() if x is not None}
     if len(set(shapes.values())) > 1:

@@ -1,7 +1,7 @@
 """Ways to give a function hand-written derivatives, which hold under every transform."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -93,6 +93,25 @@ def with_vjp(
         attached = jax.custom_vjp(function)
         attached.defvjp(forward, lambda pullback, cotangent: pullback(cotangent))
     return lambda *args: attached(*vary_together(args))
+
+
+def with_gradient(evaluate: Callable[..., tuple[Array, Sequence[Any]]]) -> Formula:
+    """A scalar function of arrays, whose gradient is found along with its value.
+
+    Args:
+        evaluate: from `(wanted, *arrays)` to the value, and a gradient or `None` for each array.
+            `wanted` has a boolean for each. A gradient is rounded to its array's dtype only once
+            the cotangent, which may hold a loss scale, has been applied.
+    """
+
+    def vjp(wanted: Sequence[bool], *arrays: Array) -> tuple[Array, Pullback]:
+        value, gradients = evaluate(wanted, *arrays)
+        return value, lambda cotangent: [
+            (cotangent * gradient).astype(x.dtype) if is_wanted else None
+            for is_wanted, x, gradient in zip(wanted, arrays, gradients, strict=True)
+        ]
+
+    return with_vjp(lambda *x: evaluate([False] * len(x), *x)[0], vjp, allows_jvp=True)
 
 
 def with_partial_vjp(

@@ -48,6 +48,11 @@ def own_part(whole: Array, axis_name: AxisName, axis: int = 0) -> Array:
     return lax.dynamic_slice_in_dim(whole, index(axis_name) * size, size, axis)
 
 
+def own_part_of_sum(whole: Array, axis_name: AxisName) -> Array:
+    """`own_part` of `sum_across`, which sends each device no more than that."""
+    return whole if axis_name is None else lax.psum_scatter(whole, axis_name, tiled=True)
+
+
 def from_parts(part: Array, axis_name: AxisName) -> Array:
     """`concatenated`, for small arrays, by a sum: `shard_map` then knows it to be replicated."""
     if axis_name is None:

@@ -1,10 +1,11 @@
-"""Losses that compare vectors by angle or by distance. Old pickles look them up here."""
+"""Losses that compare vectors by angle or by distance."""
 
-from gpulosses._embeddings.api import (
-    cosine_distance,
-    cosine_similarity,
-    ntxent,
-    triplet_margin_loss,
-)
+import sys
+from typing import Any
 
-__all__ = ["cosine_distance", "cosine_similarity", "ntxent", "triplet_margin_loss"]
+
+def __getattr__(name: str) -> Any:
+    """Old pickles look these losses up here."""
+    if name in ("cosine_distance", "cosine_similarity", "ntxent", "triplet_margin_loss"):
+        return getattr(sys.modules["gpulosses"], name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

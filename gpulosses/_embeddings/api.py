@@ -7,19 +7,16 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from gpulosses._categorical.softmax import softmax
 from gpulosses._core import broadcasts
-from gpulosses._core.arguments import as_floats, as_real_array, fit_like, fit_to
+from gpulosses._core.arguments import fit_like, fit_to
 from gpulosses._core.autodiff import straight_through
 from gpulosses._core.axes import Axis, RowReducer, as_vectors, entry_mask
-from gpulosses._core.collectives import any_across, concatenated, own_part
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import NON_NEGATIVE, POSITIVE, compiled
-from gpulosses._core.numerics import nan_where, positive_part, softplus
+from gpulosses._core.numerics import positive_part
 from gpulosses._core.reduction import Aggregation, AxisName, Reducer, Reduction
 from gpulosses._core.row_losses import RowLoss
-from gpulosses._core.sharding import gathered
-from gpulosses._embeddings.cosines import divide, normalize, on_row, similarity_and_distance
+from gpulosses._embeddings.cosines import on_row, similarity_and_distance
 from gpulosses._embeddings.lengths import difference, distances_from
 from gpulosses._embeddings.norms import norm
 
@@ -178,59 +175,6 @@ def triplet_margin_loss(
     near, far = (norm(a - x, degree, eps, size) for x, size in zip(others, sizes, strict=True))
     gap = straight_through(near - far, difference(*lengths)[..., 0]) if lengths else near - far
     return reducer.reduce(positive_part(gap + fit_like(near, "margin", margin)))
-
-
-@compiled(temperature=POSITIVE)
-def ntxent(
-    embeddings: ArrayLike,
-    labels: ArrayLike,
-    temperature: ArrayLike = 0.07,
-    *,
-    axis_name: AxisName = None,
-) -> Array:
-    """The normalised temperature-scaled cross-entropy (NT-Xent) of SimCLR.
-
-    Let s be the cosine similarity divided by `temperature`. An ordered pair (i, j) that shares a
-    label costs `-log(exp(s[i, j]) / (exp(s[i, j]) + Σ exp(s[i, k])))`, where k runs over the
-    examples with other labels.
-
-    Args:
-        embeddings: of shape `(N, features)`. They are normalised here.
-        labels: of shape `(N,)`. Examples with equal labels are positive pairs.
-        temperature: a positive scalar.
-        axis_name: inside `jax.shard_map`, the mesh axis over which the batch is sharded. All pairs
-            are compared, so the devices exchange their normalised embeddings.
-
-    Returns:
-        The mean over those pairs, a scalar. With no such pair it is 0.
-
-    Examples:
-        >>> import gpulosses, jax.numpy as jnp
-        >>> embeddings = jnp.array([[1.0, 0.0], [2.0, 0.0], [0.0, 1.0]])
-        >>> print(f"{gpulosses.ntxent(embeddings, jnp.array([0, 0, 1]), temperature=1.0):.3f}")
-        0.313
-
-    References:
-        Chen et al., *A Simple Framework for Contrastive Learning of Visual Representations*, 2020.
-        <https://arxiv.org/abs/2002.05709>
-    """
-    [x], labels = as_floats(embeddings=embeddings), as_real_array("labels", labels)
-    if x.ndim != 2 or labels.shape != x.shape[:1]:
-        raise ValueError(
-            f"`embeddings` has shape {x.shape} and `labels` has shape {labels.shape}, but they "
-            "must be (N, features) and (N,)."
-        )
-    units = normalize(x)
-    all_units, all_labels = (concatenated(gathered(a), axis_name) for a in (units, labels))
-    logits = divide(units @ all_units.T, fit_to("temperature", temperature, (), x.dtype))
-    same = labels[:, None] == all_labels[None, :]
-    positions = jnp.arange(all_labels.shape[0])
-    is_pair = same & (own_part(positions, axis_name)[:, None] != positions[None, :])
-    has_negative = ~jnp.all(same, axis=1, keepdims=True)
-    negatives_lse = softmax(jnp.where(same & has_negative, -jnp.inf, logits)).lse[:, None]
-    pairs = Reducer(logits, Aggregation(is_pair, None, "mean", axis_name))
-    loss = pairs.reduce(jnp.where(has_negative, softplus(negatives_lse - logits), 0))
-    return nan_where(loss, any_across(jnp.isnan(x).any(1) | jnp.isnan(labels), axis_name))
 
 
 def _cosine_inputs(

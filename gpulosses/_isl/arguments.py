@@ -6,7 +6,14 @@ import warnings
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from gpulosses._core.arguments import as_real_array, compute_dtype, static_shape
+from gpulosses._core.arguments import (
+    as_real_array,
+    as_two_samples,
+    compute_dtype,
+    shapes_of_samples,
+    static_shape,
+    unless_empty,
+)
 from gpulosses._core.callers import frames_to_user
 from gpulosses._core.jit import Range
 from gpulosses._core.sharding import gathered, spec_of
@@ -21,18 +28,18 @@ def paired_samples(fake: ArrayLike, real: ArrayLike) -> tuple[Array, Array]:
     fake, real = as_real_array("fake", fake), as_real_array("real", real)
     if fake.ndim < 2 or fake.shape[:1] + fake.shape[2:] != real.shape:
         raise ValueError(
-            f"{_shapes(fake, real)}, but they must be (N, K, *event) and (N, *event). Generate "
-            "N * K fakes and pass `fake.reshape(N, K, *real.shape[1:])`."
+            f"{shapes_of_samples(fake, real)}, but they must be (N, K, *event) and (N, *event). "
+            "Generate N * K fakes and pass `fake.reshape(N, K, *real.shape[1:])`."
         )
-    return _not_empty(fake, real)
+    return unless_empty(fake, real)
 
 
 def scalar_samples(fake: ArrayLike, real: ArrayLike, cure: str) -> tuple[Array, Array]:
     fake, real = as_real_array("fake", fake), as_real_array("real", real)
     if fake.ndim > 2 or real.ndim > 1:
         raise ValueError(
-            f"{_shapes(fake, real)}, but they must be (N, K) and (N,). Squeeze an axis of length "
-            f"1; for vectors or images, {cure}."
+            f"{shapes_of_samples(fake, real)}, but they must be (N, K) and (N,). Squeeze an axis "
+            f"of length 1; for vectors or images, {cure}."
         )
     return paired_samples(fake, real)
 
@@ -52,14 +59,9 @@ def check_exact_is_affordable(num_fakes: int) -> None:
 
 
 def pooled_samples(fake: ArrayLike, real: ArrayLike) -> tuple[Array, Array]:
-    fake, real = as_real_array("fake", fake), as_real_array("real", real)
+    fake, real = as_two_samples(fake, real)
     check_static(fake=fake, real=real)
-    if 0 in (fake.ndim, real.ndim) or fake.shape[1:] != real.shape[1:]:
-        raise ValueError(
-            f"{_shapes(fake, real)}, but they must be (M, *event) and (N, *event). Put all the "
-            "fakes on one axis, with `fake.reshape(-1, *real.shape[1:])`."
-        )
-    return _not_empty(fake, real)
+    return fake, real
 
 
 def drawn_or_given(
@@ -115,15 +117,3 @@ def as_positive_scalar(name: str, value: ArrayLike) -> Array:
     tiny = np.finfo(compute_dtype(array)).tiny  # Devices flush anything smaller to 0.
     Range(f"positive, {tiny:.3g} or more", lambda x: np.greater_equal(x, tiny)).check(name, value)
     return array
-
-
-def _not_empty(fake: Array, real: Array) -> tuple[Array, Array]:
-    if fake.size == 0 or real.size == 0:
-        raise ValueError(
-            f"{_shapes(fake, real)}: the sample is empty. Every axis needs at least one entry."
-        )
-    return fake, real
-
-
-def _shapes(fake: Array, real: Array) -> str:
-    return f"`fake` has shape {fake.shape} and `real` has shape {real.shape}"

@@ -34,6 +34,11 @@ def synchronize() -> None:
         ptx("bar.sync 1, 128;")
 
 
+def synchronize_warpgroup() -> None:
+    """Mosaic's barrier for this warpgroup, without the slow fence that only TMA and wgmma need."""
+    ptx("{ .reg .u32 i; mov.u32 i, %tid.x; shr.u32 i, i, 7; add.u32 i, i, 1; bar.sync i, 128; }")
+
+
 def _unary(instruction: Callable[[Any], Any], x: Array, layout: Any) -> Array:
     def emit(_: Any, registers: Any) -> Any:
         return registers.foreach(lambda value, _: instruction(value), create_array=True)
@@ -53,6 +58,8 @@ def _binary(instruction: Callable[..., Any], x: Array, y: Array, layout: Any) ->
 reciprocal = functools.partial(_unary, nvvm.rcp_approx_ftz_f)
 # Pallas would write these as inline assembly, whose repeats LLVM cannot merge.
 exp2 = functools.partial(_unary, lambda x: nvvm.ex2(x, ftz=True))
+# Pallas' own takes three more instructions, for subnormal numbers.
+rsqrt = functools.partial(_unary, lambda x: nvvm.rsqrt(x, ftz=True))
 absolute = functools.partial(_unary, math.absf)
 maximum = functools.partial(_binary, arith.maximumf)
 minimum = functools.partial(_binary, arith.minimumf)
@@ -112,9 +119,13 @@ def spread(x: Array, fragment: Fragment) -> Array:
     return _inline(emit, (given.layout,), fragment.shape, fragment.layout, x.dtype)(x)
 
 
-def reduce_in_thread(x: Array, fragment: Fragment, is_max: bool) -> PerThread:
-    """The sum or the largest of each thread's float32 entries."""
-    combine = arith.maximumf if is_max else arith.addf
+def reduce_in_thread(x: Array, fragment: Fragment, is_max: bool, fuses: bool = False) -> PerThread:
+    """The sum or the largest of each thread's float32 entries.
+
+    A sum that `fuses` takes any products that made them as multiply-adds.
+    """
+    add = functools.partial(arith.addf, fastmath=arith.FastMathFlags.contract if fuses else None)
+    combine = arith.maximumf if is_max else add
 
     def emit(_: Any, array: Any) -> Any:
         total = functools.reduce(combine, _entries(array))

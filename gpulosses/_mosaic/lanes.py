@@ -1,7 +1,7 @@
 """Runs a JAX function of one row on several rows at once, each held by a few threads.
 
 The function takes and returns vectors of the row's length, and scalars. Besides what `vectorize`
-can run, it may broadcast, count along the row, and take a sum or a maximum of a vector.
+can run, it may broadcast, count along the row, and take sums, maxima and dot products.
 """
 
 import dataclasses
@@ -102,7 +102,10 @@ class Lanes:
             offsets = self.fragment.iota() & (self.vector_size - 1)
             return (self.as_vector(self.columns()) + offsets).astype(params["dtype"])
         if primitive in (lax.reduce_sum_p, lax.reduce_max_p):
-            return self._reduce(inputs[0], params, primitive is lax.reduce_max_p)
+            is_max = primitive is lax.reduce_max_p
+            return self._reduce(inputs[0], is_max) if params["axes"] else inputs[0]
+        if primitive is lax.dot_general_p:
+            return self._reduce(lax.mul(*map(self.as_vector, inputs)), is_max=False, fuses=True)
         fragment = Fragment()
         if any(x.shape == self.fragment.shape for x in inputs):
             fragment, inputs = self.fragment, list(map(self.as_vector, inputs))
@@ -110,14 +113,12 @@ class Lanes:
             return vectorized(_PRECISE[primitive], inputs, fragment.layout)[0]
         return apply_elementwise(fragment.layout, primitive, params, inputs)
 
-    def _reduce(self, x: Array, params: dict[str, Any], is_max: bool) -> Array:
-        if not params["axes"]:
-            return x
+    def _reduce(self, x: Array, is_max: bool, fuses: bool = False) -> Array:
         wide = self.as_vector(x).astype(jnp.float32)
         if self.length % (self.count * self.vector_size):
             is_inside = self.as_vector(self.columns() < self.length)
             wide = jnp.where(is_inside, wide, -jnp.inf if is_max else 0)
-        total = intrinsics.reduce_in_thread(wide, self.fragment, is_max)
+        total = intrinsics.reduce_in_thread(wide, self.fragment, is_max, fuses)
         if self.count == WARPGROUP:
             return Fragment().full((jnp.max if is_max else jnp.sum)(total)).astype(x.dtype)
         for bit in range(_log2(self.count)):

@@ -44,8 +44,18 @@ def load(ref: Any) -> Array:
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
 
 
+def load_along(ref: Any, axis: int) -> Array:
+    """From a flat array, one entry for each row of a tile, or with `axis=1` for each column."""
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+
+
+def widen(shape: tuple[int, ...], x: Array, axis: int) -> Array:
+    """Repeats what lies along that axis, to fill a tile."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, (axis,)), plgpu.Layout.WGMMA)
+
+
 def store_transposed(ref: Any, tile: Array) -> None:
-    """`ref[...] = tile.T`, for 16-bit entries."""
+    """`ref[...] = tile.T`, for 16-bit or 32-bit entries."""
     ref.T[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
 
 

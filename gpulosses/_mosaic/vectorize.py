@@ -42,6 +42,7 @@ def apply_elementwise(
             lax.div_p: lambda x, y, layout: x * intrinsics.reciprocal(y, layout),
             lax.exp_p: _exp,
             lax.exp2_p: intrinsics.exp2,
+            lax.rsqrt_p: intrinsics.rsqrt,
             lax.abs_p: intrinsics.absolute,
             lax.max_p: intrinsics.maximum,
             lax.min_p: intrinsics.minimum,

@@ -66,6 +66,15 @@ def linear(features, y, kernel, **options):
     return gpulosses.linear_softmax_cross_entropy(features, kernel, (y > 0).astype(int), **options)
 
 
+def clip(x, y, **options):
+    with jax.default_matmul_precision("default"):
+        return gpulosses.clip_loss(x, y, scale=0.5, where=y[:, 0] > 0, **options)
+
+
+def energy(x, y, **options):
+    return gpulosses.energy_distance(x, y, **options)
+
+
 def isl(fake, real, directions, **options):
     return gpulosses.sliced_invariant_statistical_loss(fake, real, directions=directions, **options)
 
@@ -94,6 +103,8 @@ CASES = {
     "features": (cosine, [(8, 6)] * 2, [P("a", "b")] * 2, None),
     "pixels": (dice, [(4, 6, 3), (4, 6)], [P("a", "b")] * 2, (2, 3, 3)),
     "linear": (linear, [(32, 3), (32,), (3, 10)], [P("a"), P("a"), P(None, "b")], (8, 5)),
+    "pairs": (clip, [(8, 6)] * 2, [BOTH] * 2, (2, 6)),
+    "points": (energy, [(8, 6)] * 2, [P("a", "b")] * 2, (4, 6)),
     "samples": (isl, [(64, 2, 2), (64, 2), (5, 2)], [P("b"), P("b"), P()], (32, 2, 2)),
     "directions": (isl, [(64, 2, 2), (64, 2), (4, 2)], [P("b"), P("b"), BOTH], (32, 2, 2)),
     "vmap": (batched(isl), [(4, 6, 2, 1), (4, 6, 1), (4, 1, 1)], [BOTH] * 3, (1, 6, 2, 1)),
@@ -104,7 +115,7 @@ CASES = {
 # Devices that share rows exchange up to five numbers for each. The others gather the directions,
 # the gradient of a replicated argument, and the starting vector.
 GATHERED = {"classes": 2 * 5 * 24, "linear": 2 * 4 * 8, "directions": 4 * 3, "only labels": 8 * 6}
-GATHERED["matrix columns"] = 128
+GATHERED |= {"matrix columns": 128, "pairs": 8 * 6, "points": 16 * 6}
 
 
 def step(loss, implementation):
@@ -141,6 +152,7 @@ def test_each_device_runs_the_kernel_on_its_shard(name):
         (unweighted, [(3, 13), (3,)], P("a", "b"), {(2, 7), (2, 6), (1, 7), (1, 6)}),
         (unweighted, [(4, 5), (4,)], P(None, ("b", "a")), {(1, 5)}),  # One shard would be empty.
         (isl, [(8, 2, 2), (8, 2), (3, 2)], P("a", None, "b"), {(2, 2, 2)}),
+        (clip, [(5, 3)] * 2, BOTH, {(2, 3)}),
         (soft, [(3, 13)] * 2, P("a", "b"), set()),
         (dice, [(3, 5, 3), (3, 5)], P("a", "b"), {(2, 3, 3), (2, 2, 3), (1, 3, 3), (1, 2, 3)}),
     ],

@@ -12,9 +12,11 @@ from matplotlib import image
 
 import gpulosses
 from benchmarks import (
+    crps,
     ctc,
     everyday,
     isl,
+    pairs,
     pooled,
     report,
     results,
@@ -45,7 +47,7 @@ def test_quick_run_saves_what_it_prints(tmp_path):
 
 @pytest.mark.parametrize(
     "case",
-    [*isl.cases(quick=True), *pooled.cases(quick=True), *ctc.cases(quick=True)],
+    [case for family in (isl, pooled, ctc, pairs, crps) for case in family.cases(quick=True)],
     ids=lambda case: case.name,
 )
 def test_jax_contenders_compute_the_same_loss(case):
@@ -53,7 +55,7 @@ def test_jax_contenders_compute_the_same_loss(case):
     losses = [contender.loss for contender in case.contenders if contender.framework == "jax"]
     ours, *others = (jax.jit(jax.value_and_grad(loss))(*inputs) for loss in losses)
     for theirs in others:
-        assert_close(theirs, ours)
+        assert_close(theirs, ours, 1e-4 if inputs[0].itemsize > 2 else case.tolerance)
 
 
 @pytest.mark.parametrize("wrong", [2.0, np.nan])

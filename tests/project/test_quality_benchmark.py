@@ -8,19 +8,11 @@ import numpy as np
 import pytest
 from matplotlib import image
 from scipy import stats
-from scipy.spatial.distance import cdist, pdist
 
 from benchmarks.quality import losses, report, suites
 from benchmarks.quality.__main__ import main
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.mark.parametrize("dim", [1, 2, 6])
-def test_energy_distance(dim):
-    fake, real = np.split(np.random.default_rng(0).normal(size=(30, dim)).astype("f"), [20])
-    truth = 2 * cdist(fake + 1, real).mean() - pdist(fake).mean() - pdist(real).mean()
-    assert losses.energy_distance(fake + 1, real) == pytest.approx(truth, rel=1e-4)
 
 
 def test_sliced_wasserstein():

@@ -1,0 +1,1 @@
+"""Contrastive losses, which compare every embedding of a batch with every other."""

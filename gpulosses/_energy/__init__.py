@@ -1,0 +1,1 @@
+"""The energy distance between two samples."""
