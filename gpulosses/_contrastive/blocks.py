@@ -147,6 +147,6 @@ def gradient_scale(rows: Side, options: Options) -> Array | None:
     return 1 / float16_unit(options.bound) if is_needed else None
 
 
-def float16_unit(bound: Array) -> Array:
+def float16_unit(bound: Any) -> Array:
     """A power of two, in units of which `bound` is near the top of float16's range."""
     return power_of_two_near(bound / _FLOAT16_TOP)
