@@ -73,13 +73,13 @@ def map_pairs(
     ways += [_Way(epilogue, columns.extras, rows.extras, scalars)] * both_ways
 
     def stored(axis: int, x: Any) -> jax.ShapeDtypeStruct:
-        shape = sizes if x.shape else (padded[1 - axis] // TILE, padded[axis])
+        shape = plan.stored_shape if x.shape else (padded[1 - axis] // TILE, padded[axis])
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
     def unpadded(axis: int, arrays: list[Array]) -> PyTree:
         results, structure = jax.tree.flatten(ways[axis].results)
         pairs = zip(arrays, results, strict=True)
-        return structure.unflatten(x if y.shape else x[:, : sizes[axis]] for x, y in pairs)
+        return structure.unflatten(x[:, : sizes[1 if y.shape else axis]] for x, y in pairs)
 
     by_side = [
         [pad_to(x, length) for x in jax.tree.leaves(side[1:])]

@@ -69,6 +69,14 @@ class Plan:
         return self.turns[1] * self.width
 
     @property
+    def stored_shape(self) -> tuple[int, int]:
+        """Of a target for `store`, which must be more than one piece wide.
+
+        Mosaic would drop that axis of TMA's indices, and later pieces would overwrite the first.
+        """
+        return self.m, max(self.n, 128)
+
+    @property
     def num_panels(self) -> int:
         """In one turn."""
         return self.depth // _PANEL_DEPTH

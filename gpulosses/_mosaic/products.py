@@ -80,11 +80,13 @@ def map_tiles(
 
     results, result_structure = jax.tree.flatten(jax.eval_shape(flat, *types))
     by_tile = plan.padded_columns // TILE_WIDTH, plan.padded_rows
-    stored = [jax.ShapeDtypeStruct((m, n) if x.shape else by_tile, x.dtype) for x in results]
+    stored = [
+        jax.ShapeDtypeStruct(plan.stored_shape if x.shape else by_tile, x.dtype) for x in results
+    ]
     buffers = panels.store_buffers(next((x.dtype for x in results if x.shape), left.dtype))
     arrays = plan.run(name, consume, stored, (left, right), (by_row, by_column), buffers)
     pairs = zip(arrays, results, strict=True)
-    return result_structure.unflatten(x if result.shape else x[:, :m] for x, result in pairs)
+    return result_structure.unflatten(x[:, : n if result.shape else m] for x, result in pairs)
 
 
 def apply_to_tile(shape: Any, primitive: Any, params: dict[str, Any], inputs: list[Array]) -> Array:

@@ -340,6 +340,7 @@ def test_the_kernel_itself(head, options, mosaic, monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "width", "num_classes", "options"),
     [
+        ((1, 300), 64, 40, {}),
         ((3, 1111), 1088, 9001, {"block_size": 2048}),
         ((2, 700), 520, 16384, {"soft_cap": 5.0, "transpose_kernel": True}),
     ],
