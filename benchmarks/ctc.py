@@ -12,14 +12,16 @@ from benchmarks.case import OURS, Case, Contender, Point
 from benchmarks.floor import Work
 
 TITLE = "CTC"
-_BATCH, _CLASSES = 32, 32
+_BATCH = 32
+# Frames, classes and labels: of characters, of word pieces, and of a long transcript.
+_SIZES = (8, 32, 2), (500, 32, 100), (5000, 32, 100), (500, 1024, 100), (3000, 32, 700)
 
 
 def cases(quick: bool) -> list[Case]:
-    return [_case(*size) for size in ([(8, 2)] if quick else [(8, 2), (500, 100), (5000, 100)])]
+    return [_case(*size) for size in _SIZES[: 1 if quick else None]]
 
 
-def _case(frames: int, length: int) -> Case:
+def _case(frames: int, classes: int, length: int) -> Case:
     # Over thousands of frames, the peers' float32 gradients are several per cent from float64's.
     peer = functools.partial(Contender, is_rough=frames > 1000)
     contenders = (
@@ -29,20 +31,20 @@ def _case(frames: int, length: int) -> Case:
     )
     states = _BATCH * frames * (2 * length + 1)
     return Case(
-        f"ctc {_BATCH}x{frames}x{_CLASSES}x{length}",
-        functools.partial(_inputs, frames, length),
+        f"ctc {_BATCH}x{frames}x{classes}x{length}",
+        functools.partial(_inputs, frames, classes, length),
         contenders,
         # Two exponentials and a logarithm for each state, in each direction.
-        Work(memory_bytes=8 * _BATCH * frames * _CLASSES, special_functions=6 * states),
+        Work(memory_bytes=8 * _BATCH * frames * classes, special_functions=6 * states),
         tolerance=0.01,
-        point=Point(f"CTC, {_BATCH} sequences", "Frames", frames),
+        point=Point(f"CTC, {_BATCH} sequences of {classes:,} classes", "Frames", frames),
     )
 
 
-def _inputs(frames: int, length: int) -> tuple[np.ndarray, ...]:
+def _inputs(frames: int, classes: int, length: int) -> tuple[np.ndarray, ...]:
     rng = np.random.default_rng(0)
-    logits = rng.standard_normal((_BATCH, frames, _CLASSES), np.float32)
-    return logits, rng.integers(1, _CLASSES, (_BATCH, length))
+    logits = rng.standard_normal((_BATCH, frames, classes), np.float32)
+    return logits, rng.integers(1, classes, (_BATCH, length))
 
 
 def _in_jax(loss: Any, logits: Any, labels: Any) -> Any:

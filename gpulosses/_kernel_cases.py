@@ -77,6 +77,11 @@ def _two_samples(key: PRNGKeyArray, m: int, n: int, dim: int) -> tuple[Array, ..
     return _pools(key, m, n, 1, dim)[:2]
 
 
+def _utterances(key: PRNGKeyArray, batch: int, frames: int, length: int) -> tuple[Array, ...]:
+    logits, noise, gaps = _normals(key, (batch, frames, 5), (batch, length, 4), (batch, frames))
+    return logits, gaps > 1.5, 1 + jnp.argmax(noise, axis=2), jnp.zeros((batch, length), bool)
+
+
 def _ensembles(key: PRNGKeyArray, *shape: int) -> tuple[Array, Array]:
     members, observations = _normals(key, shape, shape[:-1])
     return jnp.round(64 * members) / 64, observations  # Rounding makes some members tie.
@@ -157,6 +162,7 @@ _siglip = functools.partial(gpulosses.siglip_loss, scale=10.0, bias=-10.0)
 _supervised = functools.partial(_in_tf32, gpulosses.supervised_contrastive_loss)
 _ntxent = functools.partial(_in_tf32, gpulosses.ntxent)
 _energy = gpulosses.energy_distance
+_ctc = functools.partial(gpulosses.ctc_loss, reduction="mean")
 
 
 def _dice(logits: Array, targets: Array, **options: Any) -> Array:
@@ -192,6 +198,7 @@ CASES = [
     Case("NT-Xent", _ntxent, _classes, (4099, 500), (70, 24), 3e-3),
     Case("differences", _energy, _two_samples, (5003, 3001, 3), (5, 9, 3), argnums=(0, 1)),
     Case("distance products", _energy, _two_samples, (5003, 3001, 67), (5, 9, 67)),
+    Case("CTC", _ctc, _utterances, (33, 501, 100), (1, 5, 2)),
     Case("CRPS by pairs", _crps, _ensembles, (1000003, 8), (131, 4), argnums=(0, 1)),
     Case("CRPS by sorting", _crps, _ensembles, (100003, 51), (9, 35), argnums=(0, 1)),
     Case("narrow ISL", _isl, _samples, (32771, 10, 500, 2), (76, 3, 5, 2), 1e-3, (0, 2)),

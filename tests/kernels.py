@@ -199,6 +199,7 @@ def interpreted():
             reciprocal=lambda x, _: 1 / x,
             exp2=lambda x, _: jnp.exp2(x),
             rsqrt=lambda x, _: jax.lax.rsqrt(x),
+            floor=lambda x, _: jnp.floor(x),
             absolute=lambda x, _: jnp.abs(x),
             maximum=lambda x, y, _: jnp.maximum(x, y),
             minimum=lambda x, y, _: jnp.minimum(x, y),

@@ -1,6 +1,7 @@
 """The public CTC losses: their input rules, and the lattice of states that the labels define."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from gpulosses._categorical.softmax import at_label, one_hot, subtract_max
 from gpulosses._core.arguments import as_floats, as_integers, as_real_array, fit_to
-from gpulosses._core.compat import materialize
+from gpulosses._core.compat import custom_jvp, materialize
+from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import NEGATIVE, compiled
 from gpulosses._core.numerics import nan_where, softplus
 from gpulosses._core.reduction import Aggregation, AxisName, Reducer, Reduction
 from gpulosses._core.sharding import broadcast_like, row_template
-from gpulosses._ctc.alignments import Split, forward_log_probabilities, with_previous_state
+from gpulosses._ctc.alignments import forward_log_probabilities, with_previous_state
+from gpulosses._ctc.states import Split
 
 
 @compiled("blank_id", "zero_infinity", log_epsilon=NEGATIVE)
@@ -31,6 +34,7 @@ def ctc_loss(
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Array:
     """The connectionist temporal classification (CTC) loss.
 
@@ -57,6 +61,7 @@ def ctc_loss(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each sequence, or a scalar if reduced.
@@ -81,7 +86,9 @@ def ctc_loss(
         label_pads=batch.label_pads | ~kept[:, None],
         has_bad_padding=batch.has_bad_padding & kept,
     )
-    losses, *_ = _forward(batch, blank_id, -jnp.inf if zero_infinity else log_epsilon)
+    losses, *_ = _forward(
+        batch, blank_id, -jnp.inf if zero_infinity else log_epsilon, implementation
+    )
     if zero_infinity:
         losses = jnp.where(losses == jnp.inf, 0, losses)
     return reducer.reduce(losses)
@@ -96,6 +103,7 @@ def ctc_loss_with_forward_probs(
     *,
     blank_id: int = 0,
     log_epsilon: ArrayLike = -1e5,
+    implementation: Implementation = None,
 ) -> tuple[Array, Array, Array]:
     """The CTC loss, and the forward log-probabilities that it is computed from.
 
@@ -112,6 +120,7 @@ def ctc_loss_with_forward_probs(
         blank_id: the class of the blank, a Python integer.
         log_epsilon: a negative scalar that stands for log 0, so a sequence with no alignment costs
             about `-log_epsilon`.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         losses: one for each sequence, of shape `(batch,)`.
@@ -133,7 +142,10 @@ def ctc_loss_with_forward_probs(
         with recurrent neural networks*, 2006. <https://doi.org/10.1145/1143844.1143891>
     """
     return _forward(
-        _sequences(logits, logit_paddings, labels, label_paddings), blank_id, log_epsilon
+        _sequences(logits, logit_paddings, labels, label_paddings),
+        blank_id,
+        log_epsilon,
+        implementation,
     )
 
 
@@ -167,7 +179,9 @@ def _sequences(
     return _Sequences(x, frame_pads > 0, labels, label_pads > 0, ~is_valid)
 
 
-def _forward(batch: _Sequences, blank: int, log_epsilon: ArrayLike) -> tuple[Array, Array, Array]:
+def _forward(
+    batch: _Sequences, blank: int, log_epsilon: ArrayLike, implementation: Implementation
+) -> tuple[Array, Array, Array]:
     x, frame_pads, labels, label_pads, has_bad_padding = batch
     num_classes = x.shape[2]
     if not 0 <= blank < num_classes:
@@ -175,21 +189,21 @@ def _forward(batch: _Sequences, blank: int, log_epsilon: ArrayLike) -> tuple[Arr
     log_zero = fit_to("log_epsilon", log_epsilon, (), x.dtype)
     bad_label = ~label_pads & ((labels < 0) | (labels >= num_classes) | (labels == blank))
     early_padding = label_pads[:, :-1] & ~label_pads[:, 1:]
-    x = subtract_max(jnp.where(frame_pads[..., None], 0, x))
-    bad = has_bad_padding | bad_label.any(1) | early_padding.any(1) | jnp.isnan(x).any((1, 2))
+    x = jnp.where(frame_pads[..., None], 0, x)
+    # This maximum is shared with `subtract_max`. It shows a NaN, or a frame with no possible class.
+    bad_frame = ~(jnp.max(lax.stop_gradient(x), axis=2, initial=-jnp.inf) > -jnp.inf)
+    bad = has_bad_padding | bad_label.any(1) | early_padding.any(1) | bad_frame.any(1)
+    x = subtract_max(x)
     lowest = jnp.finfo(x.dtype).min
     finite_zero = jnp.maximum(log_zero, lowest)  # It will be multiplied by 0.
     x = nan_where(jnp.where(x == -jnp.inf, finite_zero, x), bad[:, None, None])
     labels = jnp.where(label_pads, blank, labels)
 
-    log_p = jax.nn.log_softmax(x)
-    # Pick by an exact product. A gather's gradient would add repeated labels in no fixed order.
-    hot = one_hot(labels, num_classes).astype(x.dtype)
-    of_labels = jnp.einsum("btk,bnk->tbn", log_p, hot, precision="highest")
-    # XLA's GPU compiler can crash when it fuses the interleaving's transpose into a product.
-    of_labels = materialize(of_labels)
-    emissions = _interleave(log_p[..., blank].T[..., None], of_labels)
-    # Past the product, log 0 can be -inf again.
+    classes = jnp.pad(labels, ((0, 0), (1, 0)), constant_values=blank)
+    log_p = _picked(x, classes) - jnp.log(jnp.sum(jnp.exp(x), axis=2)).T[..., None]
+    of_labels = log_p[..., 1:]
+    emissions = _interleave(log_p[..., :1], of_labels)
+    # From here on, log 0 can be -inf again.
     emissions = jnp.where((emissions == lowest) & (log_zero == -jnp.inf), -jnp.inf, emissions)
 
     zeros = jnp.zeros_like(of_labels[0])
@@ -199,7 +213,9 @@ def _forward(batch: _Sequences, blank: int, log_epsilon: ArrayLike) -> tuple[Arr
     is_repeat = jnp.pad(labels[:, 1:] == labels[:, :-1], ((0, 0), (1, 0)))
     skips = zeros + jnp.where(is_repeat, log_zero, 0)
     jumps = _interleave(softplus(log_zero), zeros), _interleave(-jnp.inf, skips)
-    whole, rest = forward_log_probabilities(start, jumps, emissions, frame_pads.T[..., None])
+    whole, rest = forward_log_probabilities(
+        implementation, start, jumps, emissions, frame_pads.T[..., None]
+    )
 
     history = whole + rest
     blanks, emitted = history[..., ::2], history[..., 1::2]
@@ -209,6 +225,23 @@ def _forward(batch: _Sequences, blank: int, log_epsilon: ArrayLike) -> tuple[Arr
     losses = 0 - _at_most_zero(at_label(one_hot(lengths, ends.shape[1]), ends))
     blanks = jnp.concatenate([blanks[:-1], ends[None]])
     return nan_where(losses, bad), _at_most_zero(blanks), _at_most_zero(emitted)
+
+
+@custom_jvp
+def _picked(
+    x: Float[Array, "batch frames classes"], classes: Int[Array, "batch length"]
+) -> Float[Array, "frames batch length"]:
+    return jax.vmap(functools.partial(jnp.take, axis=1, mode="clip"), out_axes=1)(x, classes)
+
+
+@_picked.defjvp
+def _picked_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """By an exact product. A gather's gradient would add repeated labels in no fixed order."""
+    x, classes = primals
+    hot = one_hot(classes, x.shape[2]).astype(x.dtype)
+    # XLA's GPU compiler can crash when it fuses the interleaving's transpose into a product.
+    change = materialize(jnp.einsum("btk,bnk->tbn", tangents[0], hot, precision="highest"))
+    return _picked(x, classes), change
 
 
 def _interleave(blanks: Array | float, labels: Array) -> Array:

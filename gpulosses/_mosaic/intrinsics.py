@@ -61,6 +61,7 @@ exp2 = functools.partial(_unary, lambda x: nvvm.ex2(x, ftz=True))
 # Pallas' own takes three more instructions, for subnormal numbers.
 rsqrt = functools.partial(_unary, lambda x: nvvm.rsqrt(x, ftz=True))
 absolute = functools.partial(_unary, math.absf)
+floor = functools.partial(_unary, math.floor)
 maximum = functools.partial(_binary, arith.maximumf)
 minimum = functools.partial(_binary, arith.minimumf)
 

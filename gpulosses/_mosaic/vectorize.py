@@ -43,6 +43,7 @@ def apply_elementwise(
             lax.exp_p: _exp,
             lax.exp2_p: intrinsics.exp2,
             lax.rsqrt_p: intrinsics.rsqrt,
+            lax.floor_p: intrinsics.floor,
             lax.abs_p: intrinsics.absolute,
             lax.max_p: intrinsics.maximum,
             lax.min_p: intrinsics.minimum,

@@ -9,11 +9,12 @@ import optax
 import pytest
 
 import gpulosses
+from tests import kernels
 from tests.compare import assert_close, in_float64
 
 
 @pytest.mark.parametrize("log_epsilon", [-1e5, -3.0])
-def test_every_result_and_gradient_matches_optax(log_epsilon):
+def test_every_result_and_gradient_matches_optax(log_epsilon, backend):
     """The frames are no multiple of a GPU loop's length, and one sequence has no label."""
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(4, 19, 4)).astype(np.float32), rng.choice([0, 1, 3], (4, 5))
@@ -23,8 +24,9 @@ def test_every_result_and_gradient_matches_optax(log_epsilon):
     def results(module, logits, log_epsilon, labels):
         def total(logits, log_epsilon):
             pads = frame_pads.astype(logits.dtype), label_pads.astype(logits.dtype)
+            options = {"implementation": backend} if module is gpulosses else {}
             losses, *states = module.ctc_loss_with_forward_probs(
-                logits, pads[0], labels, pads[1], blank_id=2, log_epsilon=log_epsilon
+                logits, pads[0], labels, pads[1], blank_id=2, log_epsilon=log_epsilon, **options
             )
             probabilities = [jnp.exp(x) for x in states]
             return losses.sum() + sum(x.sum() for x in probabilities), (losses, probabilities)
@@ -79,3 +81,19 @@ def test_bad_values_give_nan_unless_masked(zero_infinity):
     assert np.isnan(losses[:6]).all() and np.isnan(gradient[:6]).all()
     assert losses[6] == 0 and not gradient[6].any()
     assert (losses[7] == 0) == (not gradient[7].any()) == zero_infinity
+
+
+@kernels.on_gpu
+@pytest.mark.parametrize("shape", [(500, 1024, 100), (5000, 32, 100), (4500, 9, 2047)], ids=str)
+def test_the_kernel_at_real_sizes(shape):
+    (frames, classes, length), rng = shape, np.random.default_rng(0)
+    logits = rng.standard_normal((3, frames, classes), np.float32)
+    frame_pads = np.arange(frames) >= np.c_[[frames, frames - 7, frames // 2]]
+    label_pads = np.arange(length) >= np.c_[[length, 1, length // 3]]
+    args = logits, frame_pads, rng.integers(classes - 1, size=(3, length)), label_pads
+
+    def step(implementation):
+        options = {"blank_id": classes - 1, "reduction": "sum", "implementation": implementation}
+        return jax.value_and_grad(lambda *args: gpulosses.ctc_loss(*args, **options))
+
+    assert_close(jax.jit(step("mosaic"))(*args), in_float64(step("xla"), *args), 1e-4)
