@@ -38,6 +38,7 @@ nav:
       - cross_entropy.md
       - heads.md
       - fine_tuning.md
+      - pairs.md
       - spectral.md
       - kernels.md
       - large_jobs.md
@@ -52,6 +53,7 @@ nav:
       - results/cross_entropy.md
       - results/heads.md
       - results/ctc.md
+      - results/pairs.md
       - results/crps.md
       - results/spectral.md
       - results/small.md

@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from gpulosses._contrastive import labelled, matched
 from gpulosses._contrastive.pairs import Settings
-from gpulosses._core import collectives
-from gpulosses._core.arguments import as_floats, as_real_array, compute_dtype, fit_to
-from gpulosses._core.autodiff import with_gradient
+from gpulosses._core.arguments import as_floats, as_real_array, compute_dtype
+from gpulosses._core.autodiff import straight_through, sum_of_parts
 from gpulosses._core.collectives import AxisName
 from gpulosses._core.compat import matmul_precision
 from gpulosses._core.dispatch import Implementation
@@ -207,13 +207,21 @@ def _of_matches(
             f"`x` has shape {x.shape} and `y` has shape {y.shape}, but both must be (N, d), with "
             "matching rows. Flatten any other batch axes, or map over them with `jax.vmap`."
         )
-    dtype = compute_dtype(x, y)
-    reducer = _reducer(x.astype(dtype), where, axis_name)
-    is_half = x.dtype == y.dtype and x.dtype in (jnp.bfloat16, jnp.float16)
-    x, y = (reducer.mask(z if is_half else z.astype(dtype)) for z in (x, y))
+    dtype, settings = (
+        compute_dtype(x, y),
+        Settings(axis_name, implementation, matmul_precision(), False),
+    )
+    if x.dtype != y.dtype or x.dtype not in (jnp.bfloat16, jnp.float16):
+        x, y = x.astype(dtype), y.astype(dtype)
+
+    def masked(x: Array, y: Array, where: Array | None, *scalars: Array) -> Array:
+        reducer = _reducer(x.astype(dtype), where, axis_name)
+        weight = 1 / lax.stop_gradient(reducer.total_weight)
+        arrays = reducer.mask(x), reducer.mask(y), reducer.kept_or_all(), weight, *scalars
+        return sum_of_parts(functools.partial(loss, settings), axis_name, *arrays)
+
     scalars = (_as_scalar(name, value).astype(dtype) for name, value in options.items())
-    arrays = x, y, reducer.kept_or_all(), 1 / jax.lax.stop_gradient(reducer.total_weight)
-    return _over_devices(loss, axis_name, implementation, *arrays, *scalars)
+    return partitioned_by_xla(masked, jax.P(), x, y, where, *scalars)
 
 
 def _of_labels(
@@ -231,15 +239,23 @@ def _of_labels(
             f"`embeddings` has shape {x.shape} and `labels` has shape {labels.shape}, but they "
             "must be (N, d) and (N,)."
         )
-    reducer = _reducer(x, where, axis_name)
-    x, labels = reducer.mask(x), reducer.mask(jax.lax.stop_gradient(labels))
-    if jnp.issubdtype(labels.dtype, jnp.floating):
-        x = nan_where(x, jnp.isnan(labels)[:, None])
-    if labels.itemsize < 4:  # A kernel compares 32-bit numbers.
-        labels = labels.astype(jnp.float32)
-    rate = divide(jnp.ones((), x.dtype), fit_to("temperature", temperature, (), x.dtype))
-    arrays = normalize(x), reducer.kept_or_all(), labels, rate
-    return _over_devices(loss, axis_name, implementation, *arrays)
+    settings = Settings(axis_name, implementation, matmul_precision(), True)
+
+    def masked(x: Array, labels: Array, where: Array | None, temperature: Array) -> Array:
+        reducer = _reducer(x, where, axis_name)
+        x, labels = reducer.mask(x), reducer.mask(lax.stop_gradient(labels))
+        if jnp.issubdtype(labels.dtype, jnp.floating):
+            x = nan_where(x, jnp.isnan(labels)[:, None])
+        if labels.itemsize < 4:  # A kernel compares 32-bit numbers.
+            labels = labels.astype(jnp.float32)
+        rate = divide(jnp.ones_like(temperature), temperature)
+        arrays = normalize(x), reducer.kept_or_all(), labels, rate
+        value = sum_of_parts(functools.partial(loss, settings), axis_name, *arrays)
+        # With no pair the gradient is 0, even under an infinite cotangent.
+        return straight_through(jnp.where(value == 0, 0, value), value)
+
+    temperature = _as_scalar("temperature", temperature).astype(x.dtype)
+    return partitioned_by_xla(masked, jax.P(), x, labels, where, temperature)
 
 
 def _reducer(x: Array, where: ArrayLike | None, axis_name: AxisName) -> Reducer:
@@ -252,11 +268,3 @@ def _as_scalar(name: str, value: ArrayLike) -> Array:
     if array.size != 1:
         raise ValueError(f"`{name}` must be one number, but has shape {array.shape}.")
     return array.reshape(())
-
-
-def _over_devices(
-    loss: Callable[..., Any], axis_name: AxisName, implementation: Implementation, *arrays: Array
-) -> Array:
-    settings = Settings(axis_name, implementation, matmul_precision())
-    share = partitioned_by_xla(with_gradient(functools.partial(loss, settings)), jax.P(), *arrays)
-    return collectives.sum_across(share, axis_name)

@@ -18,7 +18,7 @@ from gpulosses._core.numerics import power_of_two_near
 
 Vectors = Float[Array, "count features"]
 _MAX_SPLIT_PRODUCT = 2**18
-_FLOAT16_TOP = 2.0**14  # Twice this still fits.
+FLOAT16_TOP = 2.0**14  # Twice this still fits.
 
 
 class Side(NamedTuple):
@@ -48,12 +48,12 @@ class Options(NamedTuple):
 
 
 class Results(NamedTuple):
-    """With G for the matrix of a formula's gradients, `d_x` is `G @ y` and `d_y` is `G.T @ x`."""
+    """With G for the matrix of a formula's gradients, `times_y` is G y and `times_x` is Gᵀ x."""
 
     by_row: PyTree
-    d_x: Any
+    times_y: Any
     by_column: PyTree
-    d_y: Any
+    times_x: Any
 
 
 # From a part of a row of similarities, the row's and its columns' extras, and the options, to sums
@@ -69,11 +69,13 @@ class Pass:
     Attributes:
         both_ways: whether it runs on each column too. It must then give no gradient.
         precision: of the products.
+        has_unit_vectors: whether none is longer than 1. There must then be no `factor`.
     """
 
     formula: Formula
     both_ways: bool
     precision: str
+    has_unit_vectors: bool
 
     def on_whole_rows(self, rows: Side, columns: Side, options: Options) -> tuple[Any, ...]:
         """In plain JAX: the rows' sums, the gradient from `stored`, and the columns' sums."""
@@ -106,13 +108,13 @@ class Pass:
             by_row, gradient, by_column = on_block(rows, columns, options)
             if gradient is None:
                 return (by_column, None), (by_row, None)
-            d_x = self._multiply(gradient, columns.vectors)
-            return (by_column, self._multiply(gradient.T, rows.vectors)), (by_row, d_x)
+            times_y = self._multiply(gradient, columns.vectors)
+            return (by_column, self._multiply(gradient.T, rows.vectors)), (by_row, times_y)
 
-        def step(so_far: Any, rows: Side) -> tuple[Any, Any]:
-            (by_column, d_y), own = of_block(rows)
+        def add_block(so_far: Any, rows: Side) -> tuple[Any, Any]:
+            (by_column, times_x), own = of_block(rows)
             both = jax.tree.map(lambda *x: jnp.stack(x), so_far[0], by_column)
-            return (sums.merged(both, options.rate), jax.tree.map(jnp.add, so_far[1], d_y)), own
+            return (sums.merged(both, options.rate), jax.tree.map(jnp.add, so_far[1], times_x)), own
 
         split = jax.tree.map(blocks.split, rows)
         if blocks.is_single:
@@ -123,12 +125,12 @@ class Pass:
                 jax.eval_shape(lambda: of_block(jax.tree.map(lambda x: x[0], split)))[0]
             )
             empty = jax.tree.map(lambda x: vary_with(x, rows.vectors), empty)
-            shared, own = lax.scan(jax.checkpoint(step, prevent_cse=False), empty, split)
+            shared, own = lax.scan(jax.checkpoint(add_block, prevent_cse=False), empty, split)
         results = Results(*jax.tree.map(blocks.join, own), *shared)
-        if results.d_x is None or rows.vectors.dtype != jnp.float16:
+        if results.times_y is None or rows.vectors.dtype != jnp.float16:
             return results
-        unit = float16_unit(options.bound)
-        return results._replace(d_x=results.d_x * unit, d_y=results.d_y * unit)
+        step = _float16_step(options.bound)
+        return results._replace(times_y=results.times_y * step, times_x=results.times_x * step)
 
     def _multiply(self, left: Array, right: Array) -> Array:
         dtype = compute_dtype(left)
@@ -144,9 +146,9 @@ def stored(gradient: Array | None, dtype: Any, scale: Array | None) -> Array | N
 
 def gradient_scale(rows: Side, options: Options) -> Array | None:
     is_needed = rows.vectors.dtype == jnp.float16 and options.bound is not None
-    return 1 / float16_unit(options.bound) if is_needed else None
+    return 1 / _float16_step(options.bound) if is_needed else None
 
 
-def float16_unit(bound: Any) -> Array:
-    """A power of two, in units of which `bound` is near the top of float16's range."""
-    return power_of_two_near(bound / _FLOAT16_TOP)
+def _float16_step(bound: Any) -> Array:
+    """The power of two that `bound` must be divided by to be near the top of float16's range."""
+    return power_of_two_near(bound / FLOAT16_TOP)

@@ -5,16 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, PyTree
 
 from gpulosses._contrastive import sums
 from gpulosses._contrastive.blocks import (
+    FLOAT16_TOP,
     Options,
     Pass,
     Results,
     Side,
-    Vectors,
-    float16_unit,
     gradient_scale,
     stored,
 )
@@ -23,29 +23,31 @@ from gpulosses._core.numerics import ceil_div
 from gpulosses._mosaic import ROW_MULTIPLE, SIDE_MULTIPLE, pair_tiles
 from gpulosses._mosaic.launch import pad_to
 
-# Each block also rewrites the whole of `d_y`, so it needs enough rows to repay that.
-_PAIRS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**28, 2048
+# Each block also rewrites the whole of `times_x`, so it needs enough rows to repay that.
+_BYTES_PER_BLOCK, _MIN_BLOCK_SIZE = 2**29, 2048
 
 
 def run(task: Pass, rows: Side, columns: Side, options: Options) -> Results:
-    (count, width), units = columns.vectors.shape, None
-    x, y = rows.vectors, columns.vectors
-    if x.dtype == jnp.float32:
-        (x, y), units = zip(*map(_as_float16, (x, y)), strict=True)
-        factor = 1 if options.factor is None else options.factor
-        options = options._replace(factor=factor * units[0] * units[1])
+    (count, width), x, y = columns.vectors.shape, rows.vectors, columns.vectors
+    if task.has_unit_vectors:
+        # float16 has tf32's 11 bits at twice its speed, and for these it has the range too.
+        x, y = ((z * FLOAT16_TOP).astype(jnp.float16) for z in (x, y))
+        options = options._replace(factor=jnp.float32(FLOAT16_TOP**-2))
+    elif x.dtype == jnp.float32:  # Truncating would shrink every product.
+        x, y = (lax.reduce_precision(z, exponent_bits=8, mantissa_bits=10) for z in (x, y))
     rows = rows._replace(vectors=pad_to(x, len(x), _aligned(width)))
     columns = columns._replace(vectors=pad_to(y, _aligned(count), _aligned(width)))
-    blocks = BatchBlocks(
-        rows.numbers, max(_PAIRS_PER_BLOCK // count, _MIN_BLOCK_SIZE), ROW_MULTIPLE
+    size = max(_BYTES_PER_BLOCK // (count * x.itemsize), _MIN_BLOCK_SIZE)
+    blocks, on_block = (
+        BatchBlocks(rows.numbers, size, ROW_MULTIPLE),
+        functools.partial(_on_block, task),
     )
-    on_block = functools.partial(_on_block, task)
-    by_row, d_x, by_column, d_y = task.over_blocks(on_block, blocks, rows, columns, options)
-    if d_x is not None:
-        d_x, d_y = d_x[:, :width], d_y[:count, :width]
-        if units is not None:
-            d_x, d_y = d_x * units[1], d_y * units[0]
-    return Results(by_row, d_x, jax.tree.map(lambda x: x[:count], by_column), d_y)
+    by_row, times_y, by_column, times_x = task.over_blocks(on_block, blocks, rows, columns, options)
+    if times_y is not None:
+        times_y, times_x = times_y[:, :width], times_x[:count, :width]
+        if task.has_unit_vectors:
+            times_y, times_x = times_y / FLOAT16_TOP, times_x / FLOAT16_TOP
+    return Results(by_row, times_y, jax.tree.map(lambda z: z[:count], by_column), times_x)
 
 
 def _on_block(task: Pass, rows: Side, columns: Side, options: Options) -> Any:
@@ -60,12 +62,6 @@ def _on_block(task: Pass, rows: Side, columns: Side, options: Options) -> Any:
     )
     (by_row, gradient), by_column = results[0], results[1][0] if task.both_ways else None
     return sums.merged(by_row, options.rate), gradient, sums.merged(by_column, options.rate)
-
-
-def _as_float16(x: Vectors) -> tuple[Vectors, Array]:
-    """x in units of a power of two, and that. float16 has tf32's 11 bits, at twice its speed."""
-    unit = float16_unit(jnp.max(jnp.abs(x)))
-    return (x / unit).astype(jnp.float16), unit
 
 
 def _aligned(length: int) -> int:

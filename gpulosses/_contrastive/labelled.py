@@ -1,4 +1,4 @@
-"""NT-Xent and SupCon, in which unit vectors that share a label are positives.
+"""NT-Xent and SupCon, in which unit vectors that weight a label are positives.
 
 Each function gives this device's part of the loss. The gradients are of all the parts' sum, in this
 device's arrays.
@@ -36,13 +36,13 @@ def ntxent(
     log_total = jnp.where(is_alone, -jnp.inf, jnp.log(jnp.where(is_alone, 1, total)))
     negatives = _Negatives(jnp.where(is_alone, 0, top), log_total)
     losses, misses, counts = pairs.run(_positives, options, (labels, negatives), labels).by_row
-    share = _inverse_of_sum(counts, settings)
-    mean = _mean(losses, share, units)
+    weight = _inverse_of_sum(counts, settings)
+    mean = _mean(losses, weight, units)
     if not any(wanted):
         return mean, ()
     options = options._replace(bound=jnp.max(lax.stop_gradient(misses)))
     results = pairs.run(_ntxent_gradient, options, (labels, negatives, misses), labels)
-    return mean, _gradients(results, units, share, rate)
+    return mean, _gradients(results, units, weight, rate)
 
 
 class _Negatives(NamedTuple):
@@ -92,8 +92,8 @@ def supervised(
     positives, negatives = jnp.where(is_anchor, positives, 1), jnp.where(is_anchor, negatives, 0)
     gaps = jnp.where(is_anchor, top - cosines / counts, 0)
     losses = rate * gaps + jnp.log1p((positives - 1) + negatives)
-    share = _inverse_of_sum(is_anchor.astype(rate.dtype), settings)
-    mean = _mean(losses, share, units)
+    weight = _inverse_of_sum(is_anchor.astype(rate.dtype), settings)
+    mean = _mean(losses, weight, units)
     if not any(wanted):
         return mean, ()
     inverse_total = jnp.where(is_anchor, 1 / (positives + negatives), 0)
@@ -101,7 +101,7 @@ def supervised(
     # With one positive no gradient exceeds the loss. With more, the loss is at least log 2.
     options = options._replace(bound=jnp.minimum(2 * jnp.max(lax.stop_gradient(losses)), 1))
     results = pairs.run(_supervised_gradient, options, found, labels)
-    return mean, _gradients(results, units, share, rate)
+    return mean, _gradients(results, units, weight, rate)
 
 
 def _by_kind(cosines: Array, label: Array, labels: Array, options: Options) -> Any:
@@ -130,11 +130,11 @@ def _inverse_of_sum(counts: Array, settings: Settings) -> Scalar:
     return 1 / jnp.maximum(collectives.sum_across(jnp.sum(counts), settings.axis_name), 1)
 
 
-def _mean(losses: Array, share: Scalar, units: Vectors) -> Scalar:
+def _mean(losses: Array, weight: Scalar, units: Vectors) -> Scalar:
     """A NaN vector counts even if it is in no pair. It is NaN throughout, once normalised."""
-    return jnp.sum(nan_where(losses * share, jnp.isnan(units[:, :1]).any(axis=1)))
+    return jnp.sum(nan_where(losses * weight, jnp.isnan(units[:, :1]).any(axis=1)))
 
 
-def _gradients(results: Results, units: Vectors, share: Scalar, rate: Scalar) -> Sequence[Any]:
-    d_units = (results.d_x + results.d_y) * share * rate
-    return d_units, None, None, jnp.sum(results.d_x * units) * share
+def _gradients(results: Results, units: Vectors, weight: Scalar, rate: Scalar) -> Sequence[Any]:
+    d_units = (results.times_y + results.times_x) * weight * rate
+    return d_units, None, None, jnp.sum(results.times_y * units) * weight

@@ -3,7 +3,7 @@
 The matches are kept out of the passes. A small loss then keeps its relative precision, and the
 largest term of each gradient is not rounded to half precision.
 
-Each function gives this device's part of the loss, in which every example has that `share`. The
+Each function gives this device's part of the loss, in which every example has that `weight`. The
 gradients are of all the parts' sum, in this device's arrays.
 """
 
@@ -19,7 +19,7 @@ from gpulosses._contrastive.pairs import Pairs, Settings
 from gpulosses._contrastive.sums import ExpSums, decay, exp_sum
 from gpulosses._core import collectives
 from gpulosses._core.fusion import sum_together
-from gpulosses._core.numerics import sigmoid, softplus
+from gpulosses._core.numerics import safe_mul, sigmoid, softplus
 
 Scalar = Float[Array, ""]
 Kept = Bool[Array, " count"]
@@ -31,7 +31,7 @@ def clip(
     x: Vectors,
     y: Vectors,
     kept: Kept,
-    share: Scalar,
+    weight: Scalar,
     scale: Scalar,
 ) -> tuple[Scalar, Sequence[Any]]:
     """One pass finds the rows' and the columns' softmax, and a second the gradient."""
@@ -40,13 +40,13 @@ def clip(
     found = pairs.run(_mismatches, options, both_ways=True)
     sides = [_softmax(z, matches, options.rate) for z in (found.by_row, found.by_column)]
     losses, misses, normalisers = zip(*sides, strict=True)
-    losses = jnp.where(kept, losses[0] + losses[1], 0) * (share / 2)
+    losses = jnp.where(kept, losses[0] + losses[1], 0) * (weight / 2)
     if not any(wanted):
         return jnp.sum(losses), ()
     at_matches = -(misses[0] + misses[1])
     bound = collectives.max_across(-2 * jnp.min(lax.stop_gradient(at_matches)), settings.axis_name)
     results = pairs.run(_clip_gradient, options._replace(bound=bound), *normalisers)
-    d_x, d_y, d_scale = _gradients(x, y, scale, share / 2, results, at_matches)
+    d_x, d_y, d_scale = _gradients(x, y, scale, weight / 2, results, at_matches)
     loss, d_scale = sum_together([losses, d_scale])
     return loss, (d_x, d_y, None, None, d_scale)
 
@@ -67,7 +67,9 @@ def _softmax(mismatches: ExpSums, matches: Array, rate: Scalar) -> tuple[Array, 
     """The cross-entropy, the probability of a mismatch, and what the next pass needs."""
     top = lax.stop_gradient(jnp.maximum(mismatches.top, matches))
     [others], own = mismatches.relative_to(top, rate), decay(matches - top, rate)
-    losses = rate * (top - matches) + jnp.log1p((own - 1) + others)
+    losses = safe_mul(top - matches, jnp.broadcast_to(rate, top.shape)) + jnp.log1p(
+        (own - 1) + others
+    )
     return losses, others / (own + others), _Normaliser(top, 1 / (own + others))
 
 
@@ -82,7 +84,7 @@ def siglip(
     x: Vectors,
     y: Vectors,
     kept: Kept,
-    share: Scalar,
+    weight: Scalar,
     scale: Scalar,
     bias: Scalar,
 ) -> tuple[Scalar, Sequence[Any]]:
@@ -97,12 +99,12 @@ def siglip(
     options = Options(scale, bias=bias, bound=jnp.ones_like(scale))
     results = Pairs(x, y, kept, settings).run(formula, options)
     logits = jnp.where(kept, scale * _matches(x, y, scale.dtype) + bias, jnp.inf)
-    losses = (results.by_row[0] + softplus(-logits)) * share
+    losses = (results.by_row[0] + softplus(-logits)) * weight
     if not any(wanted):
         return jnp.sum(losses), ()
     at_matches = -sigmoid(-logits)
-    d_x, d_y, d_scale = _gradients(x, y, scale, share, results, at_matches)
-    loss, *d_options = sum_together([losses, d_scale, (results.by_row[1] + at_matches) * share])
+    d_x, d_y, d_scale = _gradients(x, y, scale, weight, results, at_matches)
+    loss, *d_options = sum_together([losses, d_scale, (results.by_row[1] + at_matches) * weight])
     return loss, (d_x, d_y, None, None, *d_options)
 
 
@@ -111,9 +113,14 @@ def _matches(x: Vectors, y: Vectors, dtype: Any) -> Float[Array, " count"]:
 
 
 def _gradients(
-    x: Vectors, y: Vectors, scale: Scalar, share: Scalar, results: Any, at_matches: Array
+    x: Vectors, y: Vectors, scale: Scalar, weight: Scalar, results: Any, at_matches: Array
 ) -> tuple[Vectors, Vectors, Float[Array, " count"]]:
     """From the gradient in the logits, that in x and y, and each row's part of the scale's."""
     x, y, at_matches = x.astype(scale.dtype), y.astype(scale.dtype), at_matches[:, None]
-    d_x, d_y = (results.d_x + at_matches * y) * share, (results.d_y + at_matches * x) * share
+    d_x, d_y = (
+        (results.times_y + at_matches * y) * weight,
+        (results.times_x + at_matches * x) * weight,
+    )
+    largest = jnp.finfo(scale.dtype).max
+    scale = jnp.clip(scale, -largest, largest)  # A gradient of 0 must stay so.
     return scale * d_x, scale * d_y, jnp.sum(d_x * x, axis=1)

@@ -17,7 +17,7 @@ from gpulosses._core.blocks import BatchBlocks
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op
 from gpulosses._core.partitioning import Axes, Coupling, Split
 
-# Each block also rewrites the whole of `d_y`, so it needs enough rows to repay that.
+# Each block also rewrites the whole of `times_x`, so it needs enough rows to repay that.
 _PAIRS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**24, 512
 _MIN_PAIRS_FOR_KERNEL = 1200**2
 # The settings of `jax.default_matmul_precision` under which a GPU multiplies float32 in tf32.
@@ -29,6 +29,7 @@ class Settings:
     axis_name: collectives.AxisName
     implementation: Implementation
     precision: str
+    has_unit_vectors: bool
 
 
 class Pairs:
@@ -51,12 +52,14 @@ class Pairs:
         """Arguments and results are for this device's own rows and columns."""
         axis_name, rows = self._settings.axis_name, self._rows._replace(extras=per_row)
         columns = self._columns._replace(extras=self._gathered(per_column))
-        task = Pass(formula, both_ways, self._settings.precision)
+        task = Pass(formula, both_ways, self._settings.precision, self._settings.has_unit_vectors)
         results = _dispatch(task, self._settings.implementation, rows, columns, options)
         by_column = sums.merged_across(results.by_column, options.rate, axis_name)
         return results._replace(
             by_column=jax.tree.map(lambda x: collectives.own_part(x, axis_name), by_column),
-            d_y=jax.tree.map(lambda x: collectives.own_part_of_sum(x, axis_name), results.d_y),
+            times_x=jax.tree.map(
+                lambda x: collectives.own_part_of_sum(x, axis_name), results.times_x
+            ),
         )
 
     def _gathered(self, tree: Any) -> Any:
@@ -91,7 +94,7 @@ def _dispatch(task: Pass, implementation: Implementation, *args: Any) -> Results
     def op(split: Split) -> Op:
         run, needs = functools.partial(flat, _in_kernel), _needs(task, arrays)
         instructions = dispatch.TMA, dispatch.CLUSTERS, dispatch.WGMMA
-        kernel = Kernel("all-pairs", run, instructions, needs, wins)
+        kernel = Kernel("all-pairs", run, instructions, needs, wins, settings=task.has_unit_vectors)
         return Op(functools.partial(flat, _in_xla), [kernel], split, implementation)
 
     def on_shards(axis_name: collectives.AxisName, *shards: Array) -> list[Array]:
@@ -101,8 +104,8 @@ def _dispatch(task: Pass, implementation: Implementation, *args: Any) -> Results
         is_real = lax.axis_index(axis_name) * size + jnp.arange(size) < len(rows.vectors)
         own = jax.tree.map(lambda x: jnp.where(is_real, x.T, jnp.zeros_like(x.T)).T, own)
         part = _dispatch(task, implementation, own, others, options)
-        shared = sums.merged_across((part.by_column, part.d_y), options.rate, axis_name)
-        return jax.tree.leaves(Results(part.by_row, part.d_x, *shared))
+        shared = sums.merged_across((part.by_column, part.times_x), options.rate, axis_name)
+        return jax.tree.leaves(Results(part.by_row, part.times_y, *shared))
 
     if not op(Split([], [])).candidates(*arrays):
         return _in_xla(task, *args)
@@ -115,7 +118,7 @@ def _dispatch(task: Pass, implementation: Implementation, *args: Any) -> Results
 
 def _needs(task: Pass, arrays: list[Array]) -> list[Need]:
     x = arrays[0]
-    too_precise = f"the kernel rounds float32 as tf32 does, and the precision is {task.precision!r}"
+    too_precise = f"the kernel multiplies float32 as tf32, and the precision is {task.precision!r}"
     return [
         Need(all(z.itemsize <= 4 for z in arrays), "the kernel takes no 64-bit inputs or labels"),
         Need(x.itemsize == 2 or task.precision in _TF32, too_precise),

@@ -54,7 +54,10 @@ def _by_rate(gap: Array, rate: Array) -> Array:
 
 @with_derivatives(_by_gap, _by_rate)
 def _decay(gap: Array, rate: Array) -> Array:
-    return jnp.exp2(gap * jnp.maximum(rate * math.log2(math.e), jnp.finfo(gap.dtype).tiny))
+    limits = jnp.finfo(gap.dtype)
+    return jnp.exp2(
+        gap * jnp.minimum(jnp.maximum(rate * math.log2(math.e), limits.tiny), limits.max)
+    )
 
 
 def merged(parts: PyTree, rate: Array) -> PyTree:

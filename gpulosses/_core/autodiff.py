@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from gpulosses._core import collectives
 from gpulosses._core.compat import (
     as_array,
     block_cse,
@@ -95,13 +96,19 @@ def with_vjp(
     return lambda *args: attached(*vary_together(args))
 
 
-def with_gradient(evaluate: Callable[..., tuple[Array, Sequence[Any]]]) -> Formula:
-    """A scalar function of arrays, whose gradient is found along with its value.
+def sum_of_parts(
+    evaluate: Callable[..., tuple[Array, Sequence[Any]]],
+    axis_name: collectives.AxisName,
+    *arrays: Array,
+) -> Array:
+    """A scalar that each device has a part of, and whose gradient is found along with it.
 
     Args:
-        evaluate: from `(wanted, *arrays)` to the value, and a gradient or `None` for each array.
-            `wanted` has a boolean for each. A gradient is rounded to its array's dtype only once
-            the cotangent, which may hold a loss scale, has been applied.
+        evaluate: from `(wanted, *arrays)` to this device's part, and for each array the gradient
+            of the whole. `wanted` says which gradients are needed.
+        axis_name: the devices.
+        arrays: a gradient is rounded to its array's dtype only once the cotangent, which may hold
+            a loss scale, has been applied.
     """
 
     def vjp(wanted: Sequence[bool], *arrays: Array) -> tuple[Array, Pullback]:
@@ -111,7 +118,10 @@ def with_gradient(evaluate: Callable[..., tuple[Array, Sequence[Any]]]) -> Formu
             for is_wanted, x, gradient in zip(wanted, arrays, gradients, strict=True)
         ]
 
-    return with_vjp(lambda *x: evaluate([False] * len(x), *x)[0], vjp, allows_jvp=True)
+    part = with_vjp(lambda *x: evaluate([False] * len(x), *x)[0], vjp, allows_jvp=True)
+    # The parts differ even if every device is given the same arrays.
+    first = vary_with(arrays[0], jnp.asarray(collectives.index(axis_name)))
+    return collectives.sum_across(part(first, *arrays[1:]), axis_name)
 
 
 def with_partial_vjp(

@@ -97,11 +97,11 @@ class Scorer:
         )
 
     def _run(self, wanted: Positions, x: Ensemble, *others: Array) -> list[Array]:
-        from gpulosses._crps.kernel import Kernel
+        from gpulosses._crps.kernel import ScoreKernel
 
         # XLA cancels these transposes against those that moved the members last.
         arrays = jnp.moveaxis(x, -1, self.axis), *others
-        results = Kernel(self.fair, self.axis, self.is_summed, wanted, arrays)()
+        results = ScoreKernel(self.fair, self.axis, self.is_summed, wanted, arrays)()
         if 0 in wanted:
             results[1] = jnp.moveaxis(results[1], self.axis, -1)
         return results

@@ -27,7 +27,7 @@ _NUM_BANKS = 32  # Of shared memory.
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class ScoreKernel:
     """Gives the weighted scores or their sum, and then the `wanted` gradients.
 
     `arrays` are as `backends.Scorer` describes, and end with the cotangent. Here x has its members

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from gpulosses._core import collectives
 from gpulosses._core.arguments import as_two_samples, compute_dtype, shapes_of_samples, static_shape
-from gpulosses._core.autodiff import with_gradient
+from gpulosses._core.autodiff import sum_of_parts
 from gpulosses._core.collectives import AxisName
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import compiled
@@ -19,8 +20,7 @@ from gpulosses._core.sharding import partitioned_by_xla
 from gpulosses._energy.backends import distance_sums
 from gpulosses._energy.distances import Points
 
-# The largest coordinate is scaled to about this. No square overflows, and only tiny ones underflow.
-_SCALED_EXTENT = 2.0**20
+_MAX_EXTENT = 2.0**50  # No sum of squares of such coordinates overflows.
 
 
 @compiled()
@@ -36,7 +36,7 @@ def energy_distance(
     It is `2 E|x - y| - E|x - x'| - E|y - y'|`, for fakes x, real samples y and the Euclidean
     length. No sample is paired with itself, so the estimate is unbiased: for two samples of one
     distribution it is 0 on average, and can be negative. A pair of coincident points has gradient
-    0. The error is about 1e-7 of the mean distance, however far the samples are from the origin.
+    0. The error is within 1e-6 of the mean distance, even far from the origin.
 
     Args:
         fake: the generated samples, of shape `(M, *event)`, with M at least 2.
@@ -66,17 +66,18 @@ def energy_distance(
         )
     dtype = compute_dtype(fake, real)
     samples = (x.astype(dtype).reshape(x.shape[0], -1) for x in (fake, real))
-    share = with_gradient(functools.partial(_share, axis_name, implementation))
-    return collectives.sum_across(partitioned_by_xla(share, jax.P(), *samples), axis_name)
+    evaluate = functools.partial(_part, axis_name, implementation)
+    return partitioned_by_xla(
+        functools.partial(sum_of_parts, evaluate, axis_name), jax.P(), *samples
+    )
 
 
-def _share(
+def _part(
     axis_name: AxisName, implementation: Implementation, wanted: Sequence[bool], *samples: Points
 ) -> tuple[Array, Sequence[Any]]:
-    """This device's share of the distance, and the gradients of the whole in its samples."""
+    """This device's part of the distance, and the gradients of the whole in its samples."""
     everyone = [collectives.concatenated(x, axis_name) for x in samples]
-    extent = jnp.max(jnp.abs(jax.lax.stop_gradient(jnp.concatenate(everyone))))
-    unit = power_of_two_near(extent / _SCALED_EXTENT)
+    unit, is_finite = _unit_of(jnp.concatenate(everyone))
     sizes = [jnp.asarray(x.shape[0], unit.dtype) for x in everyone]
 
     def mean(own: int, other: int) -> Any:
@@ -87,7 +88,7 @@ def _share(
         arrays = samples[own] / unit, everyone[other] / unit, places
         sums = distance_sums(*arrays, wanted[own], implementation)
         weight = 1 / (sizes[own] * (sizes[other] - int(own == other)))
-        return jax.tree.map(lambda x: x * nan_where(weight, ~jnp.isfinite(extent)), sums)
+        return jax.tree.map(lambda x: x * nan_where(weight, ~is_finite), sums)
 
     within = mean(0, 0), mean(1, 1)
     between = {i: mean(i, 1 - i) for i in range(2) if wanted[i]} or {0: mean(0, 1)}
@@ -97,3 +98,20 @@ def _share(
         2 * (between[i].directions - within[i].directions) if wanted[i] else None for i in range(2)
     ]
     return jnp.sum(jnp.concatenate(terms)) * unit, gradients
+
+
+def _unit_of(points: Points) -> tuple[Array, Array]:
+    """A power of two near a typical coordinate, as an outlier would make the rest underflow.
+
+    The second result is whether all are finite.
+    """
+    sizes = jnp.abs(jax.lax.stop_gradient(points))
+    terms = [sizes, (sizes != 0).astype(sizes.dtype), jnp.log(jnp.where(sizes == 0, 1, sizes))]
+
+    def combine(a: list[Array], b: list[Array]) -> list[Array]:
+        return [jnp.maximum(a[0], b[0]), a[1] + b[1], a[2] + b[2]]
+
+    # Apart, these three would each end with a launch of their own.
+    extent, count, logs = jax.lax.reduce(terms, [np.zeros((), sizes.dtype)] * 3, combine, (0, 1))
+    typical = jnp.exp(logs / jnp.maximum(count, 1))
+    return power_of_two_near(jnp.maximum(typical, extent / _MAX_EXTENT)), jnp.isfinite(extent)

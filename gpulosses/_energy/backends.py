@@ -25,7 +25,7 @@ def distance_sums(
     points: Points,
     others: Points,
     places: Int[Array, " count"],
-    with_gradient: bool,
+    wants_gradient: bool,
     implementation: Implementation,
 ) -> Sums:
     """`places` says where each point stands among the others, or is -1."""
@@ -33,7 +33,7 @@ def distance_sums(
     is_static = all(static_shape(x) == x.shape for x in (points, others))
 
     def flat(method: Callable[..., Sums]) -> Callable[..., list[Array]]:
-        return lambda *arrays: jax.tree.leaves(method(*arrays, with_gradient))
+        return lambda *arrays: jax.tree.leaves(method(*arrays, wants_gradient))
 
     in_xla = exact = flat(_without_places(distances.by_differences))
     if is_static and len(points) * count * dim >= _DIFFERENCES_IN_XLA:
@@ -44,10 +44,10 @@ def distance_sums(
                 functools.partial(expansion.by_products, expansion.expand, expansion.repair)
             )
     arguments = [("points", None), (None, None), ("points",)]
-    split = Split(arguments, [("points",), ("points", None)][: 1 + with_gradient], is_joint=True)
+    split = Split(arguments, [("points",), ("points", None)][: 1 + wants_gradient], is_joint=True)
     op = Op(in_xla, _kernels(points, others, flat), split, implementation)
     sums = with_derivatives_of(exact, lambda *x: list(op(*x)))(points, others, places)
-    return Sums(sums[0], sums[1] if with_gradient else None)
+    return Sums(sums[0], sums[1] if wants_gradient else None)
 
 
 def _kernels(points: Points, others: Points, flat: Any) -> list[Kernel]:
@@ -79,14 +79,14 @@ def _kernels(points: Points, others: Points, flat: Any) -> list[Kernel]:
 
 
 def _without_places(method: Callable[[Points, Points, bool], Sums]) -> Callable[..., Sums]:
-    return lambda points, others, _, with_gradient: method(points, others, with_gradient)
+    return lambda points, others, _, wants_gradient: method(points, others, wants_gradient)
 
 
 @_without_places
-def _differences(points: Points, others: Points, with_gradient: bool) -> Sums:
+def _differences(points: Points, others: Points, wants_gradient: bool) -> Sums:
     from gpulosses._energy.difference_kernel import by_differences
 
-    return by_differences(points, others, with_gradient)
+    return by_differences(points, others, wants_gradient)
 
 
 def _products(*args: Any) -> Sums:

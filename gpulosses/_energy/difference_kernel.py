@@ -22,7 +22,10 @@ _TURNS_PER_RUN = 64
 
 
 def by_differences(
-    points: Points, others: Points, with_gradient: bool, wanted: Bool[Array, " count"] | None = None
+    points: Points,
+    others: Points,
+    wants_gradient: bool,
+    wanted: Bool[Array, " count"] | None = None,
 ) -> Sums:
     """If only some points are `wanted`, the results for the rest are junk."""
     (count, dim), total = points.shape, len(others)
@@ -31,7 +34,7 @@ def by_differences(
     size = max(1, min(_HELD_ENTRIES // entries, _MAX_POINTS_PER_BLOCK, count // _MIN_BLOCKS))
     num_blocks, scalars = ceil_div(count, size), Lanes(1, lanes.count, 1)
     vector, scalar = f32_array(dim), f32_array()
-    types = [vector, vector, scalar, scalar, vector][: 4 + with_gradient]
+    types = [vector, vector, scalar, scalar, vector][: 4 + wants_gradient]
 
     def add_pair(point: Array, other: Array, floor: Array, *sums: Array) -> list[Array]:
         square = jnp.dot(gap := point - other, gap)
@@ -74,7 +77,7 @@ def by_differences(
     flags = None
     if wanted is not None:
         flags = jnp.pad(wanted, (0, -count % size)).reshape(-1, size).any(axis=1).astype(jnp.int32)
-    results = [f32_array(count), f32_array(count * dim)][: 1 + with_gradient]
+    results = [f32_array(count), f32_array(count * dim)][: 1 + wants_gradient]
     kernel = launch(body, "differences", results, num_blocks, exchange=exchange_buffer(lanes))
     sums = kernel(flags, points.ravel(), others.ravel())
-    return Sums(sums[0], sums[1].reshape(count, dim) if with_gradient else None)
+    return Sums(sums[0], sums[1].reshape(count, dim) if wants_gradient else None)

@@ -39,7 +39,7 @@ def inverse_root(squares: Array, floor: Array | None = None) -> Array:
     )
 
 
-def by_differences(points: Points, others: Points, with_gradient: bool) -> Sums:
+def by_differences(points: Points, others: Points, wants_gradient: bool) -> Sums:
     """The definition. It has no cancellation, and gives every derivative."""
     count, dim = static_shape(others)
 
@@ -50,18 +50,18 @@ def by_differences(points: Points, others: Points, with_gradient: bool) -> Sums:
         gaps = [point[k] - others[:, k] for k in range(dim)]
         inverses = inverse_of(squares := add_up(map(jnp.square, gaps)))
         distances, *directions = (jnp.sum(x * inverses) for x in (squares, *gaps))
-        return Sums(distances, jnp.stack(directions) if with_gradient else None)
+        return Sums(distances, jnp.stack(directions) if wants_gradient else None)
 
     def by_vector(point: Array) -> Sums:
         inverses = inverse_of(squares := jnp.sum(jnp.square(point[None] - others), axis=1))
         directions = jnp.sum((recomputed(point)[None] - others) * inverses[:, None], axis=0)
-        return Sums(jnp.sum(squares * inverses), directions if with_gradient else None)
+        return Sums(jnp.sum(squares * inverses), directions if wants_gradient else None)
 
     of_point = by_coordinate if dim <= _MAX_UNROLLED_DIM else by_vector
     return in_blocks(jax.vmap(of_point), _DIFFERENCES_PER_BLOCK // (count * dim), points)
 
 
-def by_sorting(points: Points, others: Points, with_gradient: bool) -> Sums:
+def by_sorting(points: Points, others: Points, wants_gradient: bool) -> Sums:
     """In one dimension. Distances are made up of the gaps between neighbours, so none cancels."""
     points, line = points[:, 0], jnp.sort(others[:, 0])
 
@@ -76,7 +76,7 @@ def by_sorting(points: Points, others: Points, with_gradient: bool) -> Sums:
         from_below(points, line),
         from_below(-points, -line[::-1]),
     )
-    return Sums(below + above, (num_below - num_above)[:, None] if with_gradient else None)
+    return Sums(below + above, (num_below - num_above)[:, None] if wants_gradient else None)
 
 
 def in_blocks(function: Callable[[Any], PyTree], size: int, by_point: PyTree) -> PyTree:

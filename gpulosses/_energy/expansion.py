@@ -66,7 +66,7 @@ def expansion_terms(norms: Array, squares: Array, is_paired: Array) -> list[Arra
 def expand(
     own: Centred,
     others: Centred,
-    with_gradient: bool,
+    wants_gradient: bool,
     multiply: Callable[[Array, Array], Array] = _multiply,
 ) -> Expansion:
     def of_block(own: Centred) -> Expansion:
@@ -74,7 +74,7 @@ def expand(
         squares = norms - 2 * multiply(own.points, others.points.T)
         terms = expansion_terms(norms, squares, own.places[:, None] != others.places[None])
         distances, risks, weights = (jnp.sum(x, axis=1) for x in terms)
-        if not with_gradient:
+        if not wants_gradient:
             return Expansion(distances, risks, None, None)
         return Expansion(distances, risks, weights, multiply(terms[2], others.points))
 
@@ -87,7 +87,7 @@ def by_products(
     points: Points,
     others: Points,
     places: Int[Array, " count"],
-    with_gradient: bool,
+    wants_gradient: bool,
 ) -> Sums:
     """A point whose neighbours are too close, for its distance from their mean, is repaired."""
     centre = jnp.mean(others, axis=0, keepdims=True)
@@ -96,7 +96,7 @@ def by_products(
         return Centred(x - centre, jnp.sum(jnp.square(x - centre), axis=1), places)
 
     own, count = centred(points, places), len(others)
-    found = expand(own, centred(others, jnp.arange(count, dtype=jnp.int32)), with_gradient)
+    found = expand(own, centred(others, jnp.arange(count, dtype=jnp.int32)), wants_gradient)
     directions = jax.tree.map(
         lambda w, m: w[:, None] * own.points - m, found.weights, found.moments
     )

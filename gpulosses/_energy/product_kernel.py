@@ -30,11 +30,11 @@ _MIN_BLOCKS = 12 * NUM_SMS
 _TILE = plgpu.Layout.WGMMA
 
 
-def by_products(points: Points, others: Points, places: Array, with_gradient: bool) -> Sums:
+def by_products(points: Points, others: Points, places: Array, wants_gradient: bool) -> Sums:
     """A wide tile would not fit in registers. Its products are long, so XLA can store it."""
     is_wide = points.shape[1] > _MAX_DIM
     expand = functools.partial(expansion.expand, multiply=_multiply) if is_wide else _expand
-    return expansion.by_products(expand, _repair, points, others, places, with_gradient)
+    return expansion.by_products(expand, _repair, points, others, places, wants_gradient)
 
 
 def _repair(points: Points, others: Points, sums: Sums, is_doubtful: Array) -> Sums:
@@ -52,7 +52,7 @@ def _multiply(left: Array, right: Array) -> Array:
     return jnp.matmul(*factors, precision="default", preferred_element_type=jnp.float32)
 
 
-def _expand(own: Centred, others: Centred, with_gradient: bool) -> Expansion:
+def _expand(own: Centred, others: Centred, wants_gradient: bool) -> Expansion:
     (count, dim), total = own.points.shape, len(others.points)
     width, shape = tiles.CHUNK * ceil_div(dim, tiles.CHUNK), (_ROWS, _COLUMNS)
     num_groups, num_tiles = ceil_div(count, _ROWS), ceil_div(total, _COLUMNS)
@@ -86,7 +86,7 @@ def _expand(own: Centred, others: Centred, with_gradient: bool) -> Expansion:
             args = products, norms, other_norms, places, (first + step) * _COLUMNS + indices
             terms = vectorized(on_pair, args, _TILE)
             found = [jnp.sum(x, axis=1) for x in terms[: len(sums)]]
-            if with_gradient:
+            if wants_gradient:
                 # The tensor cores truncate as they add, so the running sum is kept outside them.
                 found.append(tiles.product(tiles.split(terms[2], 2), right, lambda: None))
             return list(map(lax.add, sums, found))
@@ -102,7 +102,7 @@ def _expand(own: Centred, others: Centred, with_gradient: bool) -> Expansion:
     kernel = launch(
         body,
         "distance_products",
-        results[: 4 if with_gradient else 2],
+        results[: 4 if wants_gradient else 2],
         num_groups * num_parts,
         scratch=Pipeline.allocate(buffer, buffer),
     )

@@ -33,7 +33,6 @@ class Side(NamedTuple):
     """The rows or the columns.
 
     Attributes:
-        vectors: in half precision.
         numbers: 0 or more. A pair is excluded if its two are equal, or if either is 0.
         extras: 32-bit arrays with an entry for each vector.
     """
@@ -67,7 +66,9 @@ def map_pairs(
             were a row. The epilogue must then give only scalars.
     """
     sizes = len(rows.vectors), len(columns.vectors)
-    plan = panels.Plan(*sizes, rows.vectors.shape[1], transposed=True, alternates=True)
+    plan = panels.Plan(
+        *sizes, rows.vectors.shape[1], rows.vectors.dtype, transposed=True, alternates=True
+    )
     padded = plan.padded_rows, plan.padded_columns
     ways = [_Way(epilogue, rows.extras, columns.extras, scalars)]
     ways += [_Way(epilogue, columns.extras, rows.extras, scalars)] * both_ways

@@ -1,4 +1,4 @@
-"""The main loop of a large product of half-precision matrices.
+"""The main loop of a large product on the tensor cores, which truncate float32 to tf32.
 
 Each block stays on its SM and takes many turns. One of its warpgroups copies panels of the factors
 to shared memory, and two multiply them. The blocks of a cluster share the right factor's panels.
@@ -26,17 +26,21 @@ from gpulosses._mosaic.launch import launch, split_evenly
 TILE_ROWS = 64  # Of one wgmma instruction.
 BLOCK_ROWS = 2 * TILE_ROWS
 SHARED_WIDTH, ALTERNATING_WIDTH = 256, 128  # Either way, a thread holds 128 products.
-_PANEL_DEPTH = 64
+_PANEL_BYTES = 128  # Of each row.
 _BAND_BYTES = 2**24  # Of the left factor. This much stays in the L2 cache while the right passes.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """For an `(m, depth)` matrix times a `(depth, n)` one, which may be stored `transposed`."""
+    """For an `(m, depth)` matrix times a `(depth, n)` one, which may be stored `transposed`.
+
+    In float32 it must be.
+    """
 
     m: int
     n: int
     depth: int
+    dtype: Any
     transposed: bool
     alternates: bool = False
 
@@ -77,9 +81,13 @@ class Plan:
         return self.m, max(self.n, 128)
 
     @property
+    def panel_depth(self) -> int:
+        return _PANEL_BYTES // self.dtype.itemsize
+
+    @property
     def num_panels(self) -> int:
         """In one turn."""
-        return self.depth // _PANEL_DEPTH
+        return self.depth // self.panel_depth
 
     @property
     def num_clusters(self) -> int:
@@ -108,17 +116,19 @@ class Plan:
                 consume(block, inputs, results, scratch)
                 plgpu.wait_smem_to_gmem(0)
 
-        buffers = {"panels": self._buffers(factors[0].dtype), "scratch": scratch}
+        buffers = {"panels": self._buffers(), "scratch": scratch}
         kernel = launch(body, name, results, self.num_clusters, self.cluster_size, 3, **buffers)
         return kernel(factors, inputs)
 
-    def _buffers(self, dtype: Any) -> tuple[Any, ...]:
-        right = (self.width, _PANEL_DEPTH) if self.transposed else (_PANEL_DEPTH, self.width)
+    def _buffers(self) -> tuple[Any, ...]:
+        right = (
+            (self.width, self.panel_depth) if self.transposed else (self.panel_depth, self.width)
+        )
         freed = functools.partial(plgpu.ClusterBarrier, collective_axes=("cluster",))
         freed = freed if self.cluster_size > 1 else plgpu.Barrier
         return (
-            tiles.swizzled_buffer(dtype, self.num_stages, BLOCK_ROWS, _PANEL_DEPTH),
-            tiles.swizzled_buffer(dtype, self.num_stages, *right),
+            tiles.swizzled_buffer(self.dtype, self.num_stages, BLOCK_ROWS, self.panel_depth),
+            tiles.swizzled_buffer(self.dtype, self.num_stages, *right),
             plgpu.Barrier(num_arrivals=2, num_barriers=self.num_stages * (1 + self.alternates)),
             freed(num_arrivals=1 if self.alternates else 2, num_barriers=self.num_stages),
             plgpu.Barrier(num_barriers=2) if self.alternates else None,
@@ -155,7 +165,10 @@ class Block:
         plgpu.set_max_registers(40, action="decrease")
 
         def copy(turn: Array, rows: Any, columns: Any, panel: Array) -> None:
-            stage, depth = self._stage(turn, panel), pl.ds(panel * _PANEL_DEPTH, _PANEL_DEPTH)
+            stage, depth = (
+                self._stage(turn, panel),
+                pl.ds(panel * plan.panel_depth, plan.panel_depth),
+            )
             is_reused = turn * plan.num_panels + panel >= plan.num_stages
             pl.when(is_reused)(lambda: plgpu.barrier_wait(self.freed.at[stage]))
             # One thread starts the copies. If it ran a lap ahead of another warp, that warp would
@@ -213,7 +226,7 @@ class Block:
     def _place(self, turn: Array) -> tuple[Array, Array]:
         """The block's first row and first column."""
         plan = self.plan
-        num_bands = ceil_div(2 * plan.depth * plan.padded_rows, _BAND_BYTES)
+        num_bands = ceil_div(plan.dtype.itemsize * plan.depth * plan.padded_rows, _BAND_BYTES)
         index = turn * plan.num_clusters + lax.axis_index("block")
         i, j = plgpu.planar_snake(index, plan.turns, 0, split_evenly(plan.turns[0], num_bands)[1])
         rank = lax.axis_index("cluster") if plan.cluster_size > 1 else 0
@@ -236,12 +249,12 @@ def store_buffers(dtype: Any) -> Any:
 def store(
     buffers: Any, target: Any, row: Array, column: Array, tile: Array, count: int = 0
 ) -> None:
-    """In pieces, which take turns in the buffers. `count` pieces have gone before in this turn.
+    """In pieces, which take turns in the buffers. `count` such tiles have gone before in this turn.
 
     TMA drops what lies outside the target.
     """
     width = buffers.shape[-1]
-    for index, j in enumerate(range(0, tile.shape[1], width), count):
+    for index, j in enumerate(range(0, tile.shape[1], width), count * tile.shape[1] // width):
         buffer = buffers.at[lax.axis_index("warpgroup"), index % 2]
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)
         buffer[...] = tile[:, j : j + width]

@@ -49,7 +49,7 @@ def map_tiles(
         transposed: whether `right` is `(n, k)`.
     """
     (m, depth), n = left.shape, right.shape[0 if transposed else 1]
-    plan, shape = panels.Plan(m, n, depth, transposed), (TILE_ROWS, TILE_WIDTH)
+    plan, shape = panels.Plan(m, n, depth, left.dtype, transposed), (TILE_ROWS, TILE_WIDTH)
     structure = jax.tree.structure((per_row, per_column))
     by_row = [pad_to(x, plan.padded_rows) for x in jax.tree.leaves(per_row)]
     by_column = [pad_to(x, plan.padded_columns) for x in jax.tree.leaves(per_column)]

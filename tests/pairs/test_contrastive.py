@@ -45,9 +45,11 @@ def truth(name, args, floats):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Only for sizes that no other test uses, as a loss is traced once for each."""
-    for module in "pairs", *["kernel"] * (not kernels.OBSTACLE):
-        monkeypatch.setattr(f"gpulosses._contrastive.{module}._PAIRS_PER_BLOCK", 1)
-        monkeypatch.setattr(f"gpulosses._contrastive.{module}._MIN_BLOCK_SIZE", 136)
+    sizes = {"pairs._PAIRS_PER_BLOCK": 1, "pairs._MIN_BLOCK_SIZE": 136}
+    if not kernels.OBSTACLE:
+        sizes |= {"kernel._BYTES_PER_BLOCK": 1, "kernel._MIN_BLOCK_SIZE": 136}
+    for name, size in sizes.items():
+        monkeypatch.setattr(f"gpulosses._contrastive.{name}", size)
 
 
 @every_loss
@@ -119,9 +121,19 @@ def test_any_scale(name):
         assert_close(step(*args), truth(name, args, floats), 1e-5, f"scale {scale}")
 
 
-def test_a_match_that_ties_at_a_huge_scale():
-    x = np.ones((4, 2), np.float32)
-    assert_close(g.clip_loss(x, x, scale=1e30), np.log(4), 1e-6)
+def test_limits_of_a_huge_scale():
+    step, x = jax.jit(jax.value_and_grad(g.clip_loss)), np.eye(4, dtype=np.float32)
+    for scale in 1e30, 3e38, np.inf:
+        assert not any(map(np.any, step(x, x, scale=scale)))
+        assert_close(step(x * 0 + 1, x * 0 + 1, scale=scale)[0], np.log(4), 1e-6)
+
+
+def test_one_huge_entry_spoils_no_other(backend):
+    loss, args, _ = problem("siglip_loss", 8)
+    args[0][0, 0], args[1][:, 0] = 1e20, 0
+    step = jax.value_and_grad(functools.partial(loss, implementation=backend))
+    with jax.default_matmul_precision("default"):
+        assert_close(jax.jit(step)(*args), truth("siglip_loss", args, 0), 2e-3)
 
 
 def test_float16_gradients_wait_for_their_loss_scale():
@@ -141,6 +153,9 @@ def test_nan_counts_even_in_no_pair():
     x, labels = np.eye(3, dtype=np.float32), np.float32([0, 1, 2])
     for loss in g.ntxent, g.supervised_contrastive_loss:
         assert loss(x, labels) == 0
+        assert not jax.vjp(functools.partial(loss, labels=labels), x)[1](np.float32(np.inf))[
+            0
+        ].any()
         assert np.isnan([loss(x * [1, 1, np.nan], labels), loss(x, labels * [1, 1, np.nan])]).all()
 
 
@@ -173,6 +188,20 @@ def test_no_device_holds_the_matrix(name):
         assert (
             compiled.memory_analysis().temp_size_in_bytes < count**2 / 2
         )  # Of its count**2 bytes.
+
+
+@pytest.mark.across_versions
+def test_inputs_that_are_sharded_unusually():
+    """First every device has the whole batch. Then features and labels share an axis."""
+    loss, (x, labels, temperature), _ = problem("ntxent", 8)
+    mapped = functools.partial(loss, axis_name="batch")
+    mapped = jax.shard_map(mapped, mesh=mesh_of(), in_specs=P(), out_specs=P())
+    ours = jax.jit(jax.grad(mapped))(x, labels, temperature)
+    tiled = truth("ntxent", [np.tile(x, (4, 1)), np.tile(labels, 4), temperature], 0)[1]
+    assert_close(ours, 4 * tiled[:8])
+    specs = P(None, "batch"), P("batch"), P("batch")
+    *sharded, where = put(mesh_of(AXIS_TYPES[1]), specs, (x, np.float32(labels), labels >= 0))
+    assert_close(loss(*sharded, temperature, where=where), loss(x, labels, temperature))
 
 
 @kernels.on_gpu

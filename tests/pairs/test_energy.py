@@ -40,6 +40,7 @@ def hazards(m, n, dim):
     yield "tiny", fake * 1e-30, real * 1e-30
     yield "distant clusters", fake + 1e4 * (fake[:, :1] > 0), real + 1e4 * (real[:, :1] > 0)
     yield "a few near misses", np.concatenate([real[:3] + 1e-4, fake[3:]]), real
+    yield "an outlier", fake, np.concatenate([real[1:], 1e30 * real[:1]])
     yield "coincident", real[rng.integers(5, size=m)], real[rng.integers(9, size=n)]
     yield "collapsed", np.full((m, dim), 3), real
 

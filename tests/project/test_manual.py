@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from gpulosses import nn
+from tests.compare import assert_close
+from tests.pairs import reference as pairs_reference
 
 ROOT = Path(__file__).parents[2]
 
@@ -90,6 +92,21 @@ def test_spectral_snippet(usual_promotion):
 
 def test_cross_entropy_snippet():
     assert run_snippet("docs/cross_entropy.md")["value"] == pytest.approx(np.log(1000))
+
+
+def test_pairs_snippet():
+    names = run_snippet("docs/pairs.md")
+    unpadded = (names["unit"](names[x][:90]) for x in ("images", "captions"))
+    assert_close(names["value"], pairs_reference.clip(*unpadded, 10.0))
+    assert not np.any(names["gradients"][0][90:]) and names["simclr"] < 1
+    assert_close(
+        names["distance"], pairs_reference.energy(names["fake"] - 1e6, names["real"] - 1e6)
+    )
+
+
+def test_crps_snippet():
+    """That of a standard normal forecast, half a deviation off, is 0.331."""
+    assert run_snippet("docs/losses.md")["score"] == pytest.approx(0.331, abs=0.01)
 
 
 def test_heads_snippet():
