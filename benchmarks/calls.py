@@ -24,7 +24,10 @@ _TAKEN_BY = {
     "scores": "spectral_norm spectral_normalize",
     "scores scores": """absolute_error squared_error l2_loss huber_loss log_cosh
         mean_absolute_error mean_squared_error root_mean_squared_error cosine_similarity
-        cosine_distance""",
+        cosine_distance quantile_loss""",
+    "fractions fractions": "squared_log_error absolute_percentage_error",
+    "scores counts": "poisson_nll_loss",
+    "scores scores fractions": "gaussian_nll_loss",
     "units units": "clip_loss siglip_loss",
     "scores observations": "crps",
     "scores scores scores": "triplet_margin_loss",
@@ -40,7 +43,9 @@ _TAKEN_BY = {
         convex_kl_divergence""",
     "log_probabilities log_probabilities": "kl_divergence_with_log_targets",
     "scores indices": """softmax_cross_entropy_with_integer_labels multiclass_hinge_loss
-        multiclass_perceptron_loss multiclass_sparsemax_loss ntxent supervised_contrastive_loss""",
+        multiclass_perceptron_loss multiclass_sparsemax_loss ntxent supervised_contrastive_loss
+        softmax_focal_loss""",
+    "log_probabilities indices": "nll_loss",
     "features kernel tokens": "linear_softmax_cross_entropy linear_token_statistics",
     "features kernel features kernel": "linear_distillation_loss",
     "scores frame_pads words word_pads": "ctc_loss ctc_loss_with_forward_probs",
@@ -124,6 +129,7 @@ def _recipes(name: str, shape: Shape) -> list[tuple[Shape, Sampler]]:
         "observations": (shape[:-1], _normal),
         "signs": (shape, lambda rng, size: np.sign(_normal(rng, size))),
         "bits": (shape, lambda rng, size: np.round(rng.random(size))),
+        "counts": (shape, lambda rng, size: rng.poisson(3, size).astype(np.float32)),
         "fractions": (shape, lambda rng, size: rng.uniform(0.01, 0.99, size)),
         "probabilities": (shape, _probabilities),
         "log_probabilities": (shape, lambda rng, size: np.log(_probabilities(rng, size))),

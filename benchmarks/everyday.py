@@ -14,6 +14,13 @@ _USES = [
         """squared_error l2_loss huber_loss log_cosh absolute_error mean_absolute_error
         mean_squared_error root_mean_squared_error binary_cross_entropy""",
     ),
+    # Forecasts of 4,096 series, 720 steps ahead, and counts of genes in single cells.
+    (
+        (4096, 720),
+        "float32",
+        "quantile_loss gaussian_nll_loss squared_log_error absolute_percentage_error",
+    ),
+    ((1024, 20000), "float32", "poisson_nll_loss"),
     # Binary masks, and RetinaNet's anchors on COCO.
     (
         (32, 512, 512),
@@ -24,7 +31,7 @@ _USES = [
     ((4, 120087, 80), "bfloat16", "sigmoid_focal_loss sigmoid_binary_cross_entropy"),
     # Segmentation: of organs, and of Cityscapes.
     ((8, 512, 512, 8), "float32", "dice_loss multiclass_generalized_dice_loss"),
-    ((4, 512, 1024, 19), "bfloat16", "dice_loss"),
+    ((4, 512, 1024, 19), "bfloat16", "dice_loss softmax_focal_loss"),
     # ImageNet's classes, and lists to rank.
     (
         (4096, 1000),
@@ -32,7 +39,7 @@ _USES = [
         """softmax_cross_entropy_with_integer_labels softmax_cross_entropy
         safe_softmax_cross_entropy cross_entropy poly_loss_cross_entropy make_fenchel_young_loss
         kl_divergence generalized_kl_divergence convex_kl_divergence multiclass_hinge_loss
-        multiclass_perceptron_loss multiclass_sparsemax_loss""",
+        multiclass_perceptron_loss multiclass_sparsemax_loss nll_loss softmax_focal_loss""",
     ),
     ((8192, 200), "float32", "ranking_softmax_loss"),
     # Distilling a language model, and training GPT-2.

@@ -28,6 +28,36 @@ def root_mean_squared_error(predictions: Any, targets: Any) -> Any:
     return jnp.sqrt(mean_squared_error(predictions, targets))
 
 
+def quantile_loss(predictions: Any, targets: Any, quantile: float = 0.5) -> Any:
+    errors = targets - predictions
+    return jnp.maximum(quantile * errors, (quantile - 1) * errors)
+
+
+def squared_log_error(predictions: Any, targets: Any) -> Any:
+    return jnp.square(jnp.log1p(predictions) - jnp.log1p(targets))
+
+
+def absolute_percentage_error(predictions: Any, targets: Any) -> Any:
+    return 100 * jnp.abs((predictions - targets) / targets)
+
+
+def poisson_nll_loss(log_rates: Any, targets: Any) -> Any:
+    return jnp.exp(log_rates) - targets * log_rates
+
+
+def gaussian_nll_loss(means: Any, targets: Any, variances: Any) -> Any:
+    return (jnp.log(variances) + jnp.square(means - targets) / variances) / 2
+
+
+def nll_loss(log_probabilities: Any, labels: Any) -> Any:
+    return -jnp.take_along_axis(log_probabilities, labels[..., None], axis=-1)[..., 0]
+
+
+def softmax_focal_loss(logits: Any, labels: Any, gamma: float = 2.0) -> Any:
+    nll = optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return (1 - jnp.exp(-nll)) ** gamma * nll
+
+
 def binary_cross_entropy(probabilities: Any, labels: Any) -> Any:
     return -labels * jnp.log(probabilities) - (1 - labels) * jnp.log1p(-probabilities)
 

@@ -139,6 +139,7 @@ _DRAWS: dict[str, tuple[Callable[[random.Random, float], Draw], int]] = {
     "sigmoid_focal_loss": (_elementwise, 6),
     "log_cosh": (_elementwise, 6),
     "softmax_cross_entropy_with_integer_labels": (_rows, 12),
+    "softmax_focal_loss": (_rows, 6),
     "softmax_cross_entropy": (_rows, 8),
     "safe_softmax_cross_entropy": (_rows, 2),
     "kl_divergence": (_rows, 4),

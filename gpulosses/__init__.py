@@ -12,6 +12,7 @@ from gpulosses._categorical.divergences import (
     kl_divergence_with_log_targets,
     make_fenchel_young_loss,
 )
+from gpulosses._categorical.label_probability import nll_loss, softmax_focal_loss
 from gpulosses._categorical.margins import (
     multiclass_hinge_loss,
     multiclass_perceptron_loss,
@@ -32,6 +33,7 @@ from gpulosses._cross_entropy.api import softmax_cross_entropy_with_integer_labe
 from gpulosses._crps.api import crps
 from gpulosses._ctc.api import ctc_loss, ctc_loss_with_forward_probs
 from gpulosses._dice import binary_dice_loss, dice_loss, multiclass_generalized_dice_loss
+from gpulosses._elementwise.likelihoods import gaussian_nll_loss, poisson_nll_loss
 from gpulosses._elementwise.logistic import sigmoid_binary_cross_entropy, sigmoid_focal_loss
 from gpulosses._elementwise.margins import hinge_loss, perceptron_loss, sparsemax_loss
 from gpulosses._elementwise.means import (
@@ -40,6 +42,7 @@ from gpulosses._elementwise.means import (
     root_mean_squared_error,
 )
 from gpulosses._elementwise.probabilities import binary_cross_entropy
+from gpulosses._elementwise.quantile import quantile_loss
 from gpulosses._elementwise.regression import (
     absolute_error,
     huber_loss,
@@ -47,6 +50,7 @@ from gpulosses._elementwise.regression import (
     log_cosh,
     squared_error,
 )
+from gpulosses._elementwise.relative import absolute_percentage_error, squared_log_error
 from gpulosses._embeddings.api import cosine_distance, cosine_similarity, triplet_margin_loss
 from gpulosses._energy.api import energy_distance
 from gpulosses._isl.api import (
@@ -78,6 +82,7 @@ __all__ = [
     "RankTest",
     "TokenStatistics",
     "absolute_error",
+    "absolute_percentage_error",
     "adaptive_num_fakes",
     "binary_cross_entropy",
     "binary_dice_loss",
@@ -93,6 +98,7 @@ __all__ = [
     "dice_loss",
     "energy_distance",
     "explain",
+    "gaussian_nll_loss",
     "generalized_kl_divergence",
     "hill_estimator",
     "hinge_loss",
@@ -113,14 +119,17 @@ __all__ = [
     "multiclass_hinge_loss",
     "multiclass_perceptron_loss",
     "multiclass_sparsemax_loss",
+    "nll_loss",
     "nn",
     "ntxent",
     "operator_norm",
     "pareto_noise",
     "perceptron_loss",
+    "poisson_nll_loss",
     "poly_loss_cross_entropy",
     "pooled_invariant_statistical_loss",
     "power_iteration",
+    "quantile_loss",
     "random_directions",
     "rank_density",
     "rank_divergence",
@@ -137,10 +146,12 @@ __all__ = [
     "smooth_labels",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
+    "softmax_focal_loss",
     "sparsemax_loss",
     "spectral_norm",
     "spectral_normalize",
     "squared_error",
+    "squared_log_error",
     "supervised_contrastive_loss",
     "triplet_margin_loss",
 ]

@@ -74,6 +74,19 @@ def _crps(x, y):
     return jnp.abs(x - y[..., None]).mean(-1) - pairs.sum((-1, -2)) / (2 * count * (count - 1))
 
 
+def _gaussian_nll(x, y, variance):
+    return -jax.scipy.stats.norm.logpdf(y, x, jnp.sqrt(variance)) - jnp.log(2 * jnp.pi) / 2
+
+
+def _at_label(x, labels):
+    return jnp.sum(x * jax.nn.one_hot(labels, x.shape[-1], dtype=x.dtype), -1)
+
+
+def _softmax_focal(logits, labels):
+    p = _at_label(jax.nn.softmax(logits), labels)
+    return -((1 - p) ** 2) * jnp.log(p)
+
+
 def _hill(samples):
     logs = jnp.log(jnp.sort(jnp.abs(samples), axis=0))
     return jnp.mean(logs[-2:], axis=0) - logs[-3]
@@ -107,6 +120,11 @@ add("absolute_error", X, Y, reference=lambda x, y: jnp.abs(x - y))
 add("mean_squared_error", SCORES, OTHERS, reference=lambda x, y: jnp.mean((x - y) ** 2))
 add("mean_absolute_error", SCORES, OTHERS, reference=lambda x, y: jnp.mean(jnp.abs(x - y)))
 add("root_mean_squared_error", X, Y, reference=lambda x, y: jnp.mean((x - y) ** 2) ** 0.5)
+add("quantile_loss", X, Y, reference=lambda x, y: jnp.abs(x - y) / 2)
+add("absolute_percentage_error", X, 3 * np.sign(Y), reference=lambda x, y: 100 * jnp.abs(x / y - 1))
+add("squared_log_error", X**2, Y**2, reference=lambda x, y: jnp.log((1 + x) / (1 + y)) ** 2)
+add("poisson_nll_loss", X, 3 * Y**2, reference=lambda x, y: jnp.exp(x) - x * y)
+add("gaussian_nll_loss", X, Y, LABELS[:, 0], reference=_gaussian_nll)
 add("crps", SCORES, Y, reference=_crps)
 
 add("hinge_loss perceptron_loss", X, np.resize([-1, 1], 8))
@@ -132,6 +150,9 @@ add(
     call=lambda make, *args: make(jax.nn.logsumexp)(*args),
 )
 add("softmax_cross_entropy_with_integer_labels", SCORES, INDICES)
+add("softmax_focal_loss", SCORES, INDICES, reference=_softmax_focal)
+# It reads only the label's entry, so that is where the tests' NaN, at [1, 1], has to be.
+add("nll_loss", np.log(PROBABILITIES), np.arange(8) % 3, reference=lambda x, y: -_at_label(x, y))
 add("multiclass_hinge_loss multiclass_perceptron_loss multiclass_sparsemax_loss", SCORES, INDICES)
 add(
     "linear_softmax_cross_entropy",

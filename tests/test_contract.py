@@ -33,6 +33,11 @@ NEED_STATIC_SHAPES = (
     *("pooled_invariant_statistical_loss", "rank_divergence", "sliced_wasserstein_distance"),
     *("hill_estimator", "convolution_norm_bound", "lipschitz_bound"),
 )
+# No release has accepted doubtful shapes in these, so they raise where the others warn.
+STRICT_SHAPES = (
+    *("linear_distillation_loss", "crps", "nll_loss", "softmax_focal_loss", "poisson_nll_loss"),
+    *("gaussian_nll_loss", "quantile_loss", "squared_log_error", "absolute_percentage_error"),
+)
 
 every_loss = pytest.mark.parametrize("name", LOSSES)
 
@@ -311,7 +316,7 @@ def test_doubtful_shapes_warn_at_the_callers_line(name):
             calls.append((crossed, {}, "every other.*broadcast_arrays"))
     for args, options, message in 2 * calls:
         call = functools.partial(entry.loss, *args, **options, reduction="mean")
-        if name in ("linear_distillation_loss", "crps"):  # No release has accepted these.
+        if name in STRICT_SHAPES:
             with pytest.raises(ValueError, match=message):
                 jax.eval_shape(call)
             continue
@@ -348,6 +353,8 @@ def test_export_with_a_symbolic_batch(name):
         ("sigmoid_binary_cross_entropy", "positive_weight", 3.0, -1.0),
         ("sigmoid_focal_loss", "gamma", 1.5, -1.0),
         ("sigmoid_focal_loss", "alpha", 0.25, 1.5),
+        ("softmax_focal_loss", "gamma", 1.5, -1.0),
+        ("quantile_loss", "quantile", 0.9, 1.5),
         ("binary_cross_entropy", "log_floor", -0.5, 100.0),
         ("cross_entropy", "log_floor", -1.0, 100.0),
         ("softmax_cross_entropy_with_integer_labels", "label_smoothing", 0.1, 1.1),

@@ -11,6 +11,7 @@ from jax.experimental import checkify
 
 import gpulosses as g
 from tests.compare import repeats_one_label
+from tests.sweep import assert_no_nan_inside
 
 pytestmark = [pytest.mark.across_versions, repeats_one_label]
 
@@ -36,6 +37,10 @@ def trained_labels(loss, **options):
     return of_own_probabilities
 
 
+def gaussian_of_variances(variances, errors, **options):
+    return g.gaussian_nll_loss(errors, 0, variances, **options)
+
+
 def ctc(logits, labels, frame_pads=(0,)):
     return g.ctc_loss(logits[None], np.array([frame_pads]), labels[None], np.zeros((1, 1)))
 
@@ -56,6 +61,27 @@ CASES = [
     case(g.sigmoid_focal_loss, -INF, 1, alpha=0.0, gives=(0, 0)),
     case(g.huber_loss, -INF, gives=(INF, -1)),
     case(g.log_cosh, -INF, gives=(INF, -1)),
+    case(g.quantile_loss, [-INF, 1, 2], [0, 1, 0], quantile=0.0, gives=(2, [0, 0, 1])),
+    case(g.poisson_nll_loss, [-INF, 0], [0, INF], gives=(1, [0, -INF])),
+    case(g.poisson_nll_loss, [INF, -INF, 3e38], [1, 2, 3e38], gives=(INF, [INF, -2, INF])),
+    case(
+        g.poisson_nll_loss, [INF, -INF, 0], [20, 20, INF], full=True, gives=(INF, [INF, -20, -INF])
+    ),
+    case(g.poisson_nll_loss, [100, 0], 2, weights=[0, 1], gives=(1, [0, -1])),
+    case(gaussian_of_variances, [0, -0.0, INF], 1, gives=(INF, [-INF, -INF, 0])),
+    case(gaussian_of_variances, 0, 0, gives=(-INF, INF)),
+    case(gaussian_of_variances, [0, 1e-30, 1], 1, weights=[0, 0, 2], gives=(1, [0, 0, 0])),
+    case(g.squared_log_error, [INF, -1], 0, gives=(INF, [0, -INF])),
+    case(g.absolute_percentage_error, [0, 5], [0, -INF], gives=(100, [0, 0])),
+    case(g.absolute_percentage_error, [1, -1, INF], [0, 0, 4], gives=(INF, [INF, -INF, 25])),
+    case(g.absolute_percentage_error, [1, 5], [0, 4], weights=[0, 1], gives=(25, [0, 25])),
+    case(g.nll_loss, [-INF, -1, NAN], 1, gives=(1, [0, -1, 0])),
+    case(g.nll_loss, [-1, -2], 0, where=[False, True], gives=(INF, [0, 0])),
+    case(g.softmax_focal_loss, [INF, 0], 0, gamma=0.5, gives=(0, [0, 0])),
+    case(g.softmax_focal_loss, [0, INF], 0, gives=(INF, [-1, 1])),
+    case(
+        g.softmax_focal_loss, [0, 0, NAN], 0, gamma=0, where=[1, 1, 0], gives=(LOG2, [-0.5, 0.5, 0])
+    ),
     case(g.hinge_loss, [INF, -INF], [1, 1], gives=(INF, [0, -1])),
     case(g.sparsemax_loss, [INF, -INF], [1, 1], gives=(INF, [0, -1])),
     case(g.absolute_error, [INF, 2], weights=[0, 1], reduction="mean", gives=(2, [0, 1])),
@@ -188,6 +214,11 @@ CASES = [
     case(g.multiclass_hinge_loss, [0, 0], 1.0, gives=(1, [1, -1])),
     case(g.kl_divergence, [[-1]], [[1]], axis=[0, 1], gives=(1, [[-1]])),
     # Bad values, which are never hidden.
+    case(g.poisson_nll_loss, [0, 0], [-1, 3], gives=(NAN, [NAN, -2])),
+    case(gaussian_of_variances, [-1, 1], 0, gives=(NAN, [NAN, 0.5])),
+    case(g.squared_log_error, [-2, -2, 0, 0], [-2, -3, -2, 0], gives=(NAN, [NAN, NAN, NAN, 0])),
+    case(g.nll_loss, [[2, 0], [-1, -1]], [0, 2], gives=(NAN, [[NAN, 0], [NAN, 0]])),
+    case(g.softmax_focal_loss, [0, 0], -1, gives=(NAN, [NAN, NAN])),
     case(g.binary_cross_entropy, [1.01, -0.01, 0.5], [1, 0, 2], gives=(NAN, [NAN] * 3)),
     case(g.sigmoid_binary_cross_entropy, [0, 0], [-1, 1], gives=(NAN, [NAN, -0.5])),
     case(g.hinge_loss, [1, 1, 0], [0, 7, 1], gives=(NAN, [NAN, NAN, -1])),
@@ -267,6 +298,18 @@ def test_integer_cross_entropy_within_16_ulp(seed, smoothing, z_loss):
 def test_a_list_of_ignored_labels_is_refused():
     with pytest.raises(ValueError, match=r"one label.*isin"):
         integer_ce(np.zeros((2, 3)), [0, 1], ignore_index=[0, 1])
+
+
+def test_a_weight_of_0_keeps_the_finite_derivatives_of_an_unbounded_loss():
+    def gradient(weight):
+        return jax.grad(lambda x: g.poisson_nll_loss(x, 3.0, weights=weight))(0.0)
+
+    assert jax.jit(jax.grad(gradient))(0.0) == pytest.approx(-2)
+
+
+def test_a_masked_variance_makes_no_nan_inside():
+    loss = functools.partial(gaussian_of_variances, errors=1.0, where=[True, False])
+    assert_no_nan_inside(loss, np.float32([1, 0]))
 
 
 def test_a_list_is_one_argument():

@@ -68,6 +68,11 @@ def integer(x, index, smoothing, z_loss):
     return [nll[index], -smoothing * nll[index], *(nll * smoothing / SIZE), z_loss * total**2]
 
 
+def focal(x, index, gamma):
+    nll = lse(x) - x[index]
+    return [(-mp.expm1(-nll)) ** gamma * nll if nll else nll]
+
+
 def kl(log_q, p):
     return [*(entry * mp.log(abs(entry)) if entry else 0 for entry in p), *(-p * log_q), *p, *-p]
 
@@ -142,6 +147,18 @@ SWEEPS = [
         ),
         integer,
         lambda x, *_: {3: np.abs(x.max()) + 1},  # The logsumexp is a sum that can cancel.
+    ),
+    Sweep(
+        "softmax_focal_loss",
+        lambda x, index, gamma, **named: g.softmax_focal_loss(x, index, gamma=gamma, **named),
+        lambda rng: (logits(rng), label(rng), pick(rng, 0.0, 1e-30, 0.5, 1.0, 2.0, 5.0)),
+        focal,
+    ),
+    Sweep(
+        "nll_loss",
+        lambda x, index, w: g.nll_loss(x, index, class_weights=w),
+        lambda rng: (-np.abs(vector(rng, scale(rng), INF)), label(rng), factors(rng) + 1e-3),
+        lambda x, index, w: [-x[index] * w[index]],
     ),
     Sweep(
         "cross_entropy",

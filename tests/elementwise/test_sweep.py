@@ -12,6 +12,8 @@ import pytest
 
 import gpulosses
 from tests import kernels
+from tests import sweep as joint
+from tests.sweep import pick, scale
 
 DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16]
 ULPS = 16
@@ -60,6 +62,26 @@ def binary_cross_entropy(p, y, **_):
     return [-y * mp.log(p) - (1 - y) * mp.log1p(-p)]
 
 
+def pinball(x, y, quantile):
+    return [max(quantile * (y - x), (quantile - 1) * (y - x))]
+
+
+def percentage(x, y):
+    return [100 * abs(x / y - 1)]
+
+
+def squared_log(x, y):
+    return [(mp.log1p(x) - mp.log1p(y)) ** 2]
+
+
+def poisson(x, y):
+    return [mp.exp(x), -y * x]
+
+
+def gaussian(x, y, variances):
+    return [mp.log(variances) / 2, (x - y) ** 2 / (2 * variances)]
+
+
 SOFT = 0.296875  # Exact in every dtype.
 SWEEPS = [
     Sweep("squared_error", 0, lambda x, y: [(x - y) ** 2]),
@@ -68,6 +90,11 @@ SWEEPS = [
     Sweep("huber_loss", 0, huber, kinks=(-1, 1)),
     Sweep("huber_loss", 0, huber, (("delta", 40.0),), kinks=(-40, 40)),
     Sweep("log_cosh", 0, lambda x, y: [mp.log1p(2 * mp.sinh((x - y) / 2) ** 2)]),
+    Sweep("quantile_loss", 1.5, pinball, (("quantile", SOFT),), kinks=(1.5,)),
+    Sweep("absolute_percentage_error", -1.5, percentage, kinks=(-1.5,)),
+    Sweep("squared_log_error", 0, squared_log),
+    Sweep("poisson_nll_loss", 3, poisson),
+    Sweep("gaussian_nll_loss", 1.5, gaussian, (("variances", 40.0),)),
     Sweep("hinge_loss", -1, lambda x, y: [max(0, 1 - x * y)], kinks=(-1,)),
     Sweep("perceptron_loss", 1, lambda x, y: [max(0, -x * y)]),
     Sweep("sparsemax_loss", 1, sparsemax, kinks=(-1, 1)),
@@ -96,6 +123,7 @@ def points(sweep, dtype):
         x = x.astype(dtype)
         return x[(x > 0) & (x < 1)]
     x = np.concatenate([sizes, -sizes, rng.normal(size=30)]).astype(dtype)
+    x = x[x > -1] if sweep.name == "squared_log_error" else x
     return x[~np.isin(x.astype(float), sweep.kinks)]
 
 
@@ -142,6 +170,76 @@ def test_within_16_ulp(sweep, dtype):
         check(sweep, dtype, results)
 
 
+def magnitude(rng):
+    return rng.uniform(1, 1.75) * pick(rng, 1, scale(rng), scale(rng), 2.0**127, 2.0**-126)
+
+
+def pair(rng):
+    """Unrelated, close, or so far apart that their difference can overflow."""
+    y = pick(rng, 1, -1) * magnitude(rng)
+    return pick(rng, pick(rng, 0, 1, -1) * magnitude(rng), y * (1 + 1e-6), y * 1.1, -y), y
+
+
+def normal_pair(rng):
+    """Devices would flush a subnormal difference to 0."""
+    x, y = pair(rng)
+    return (x if abs(x - y) > 1e-37 else y), y
+
+
+def above_minus_one(rng):
+    x, y = map(abs, normal_pair(rng))
+    return rng.permutation([x, pick(rng, y, y, -1 + 1e-7, -rng.uniform())])
+
+
+def log_rate_and_count(rng):
+    count = pick(rng, magnitude(rng), 1.0 + rng.integers(40))
+    near = np.log(count) + rng.normal() * pick(rng, 1e-3, 1)
+    return pick(rng, (near, count), (near, count), (pair(rng)[0], count), (near, 0.0), (89.0, 5e36))
+
+
+def full_poisson(x, y):
+    """A large count's terms are not given apart, as they must not cancel."""
+    terms = [*poisson(x, y), mp.loggamma(1 + y)]
+    return terms if y < 16 else [sum(terms)]
+
+
+def rounded_log_count(x, y):
+    """The results move by this much if x, or `log y`, moves by its own rounding error."""
+    size = max(abs(x), np.log1p(y), 1)
+    return {"value": abs(np.exp(x) - y) * size, 0: max(np.exp(x), y), 1: size}
+
+
+JOINT_SWEEPS = [
+    joint.Sweep(
+        "quantile_loss",
+        lambda x, y, quantile: gpulosses.quantile_loss(x, y, quantile=quantile),
+        lambda rng: (*normal_pair(rng), pick(rng, 0.0, 1e-30, 0.1, 0.9, 1.0)),
+        pinball,
+    ),
+    joint.Sweep("absolute_percentage_error", gpulosses.absolute_percentage_error, pair, percentage),
+    joint.Sweep("squared_log_error", gpulosses.squared_log_error, above_minus_one, squared_log),
+    joint.Sweep("poisson_nll_loss", gpulosses.poisson_nll_loss, log_rate_and_count, poisson),
+    joint.Sweep(
+        "full_poisson_nll_loss",
+        functools.partial(gpulosses.poisson_nll_loss, full=True),
+        log_rate_and_count,
+        full_poisson,
+        rounded_log_count,
+    ),
+    joint.Sweep(
+        "gaussian_nll_loss",
+        gpulosses.gaussian_nll_loss,
+        lambda rng: (*normal_pair(rng), magnitude(rng)),
+        gaussian,
+    ),
+]
+
+
+@pytest.mark.parametrize("sweep", JOINT_SWEEPS, ids=str)
+def test_every_argument_within_16_ulp(sweep):
+    joint.check(sweep)
+
+
 @pytest.mark.skipif(not kernels.ON_HOPPER, reason="the interpreter lacks the GPU's fast maths")
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=lambda dtype: dtype.__name__)
 @pytest.mark.parametrize("sweep", KERNEL_SWEEPS, ids=str)
@@ -158,7 +256,7 @@ def check(sweep, dtype, results):
     x = points(sweep, dtype)
     for order, (ours, (true, size)) in enumerate(zip(results, truth(sweep, dtype), strict=False)):
         limits = jnp.finfo(ours.dtype)
-        if order == 2 and sweep.name == "sigmoid_focal_loss":
+        if order == 2 and sweep.name in ("sigmoid_focal_loss", "squared_log_error"):
             # It changes sign within one term, where its error is relative to the derivative.
             size = np.maximum(size, truth(sweep, dtype)[1, 1] * (np.abs(x.astype(float)) < 4))
         # Devices flush subnormal numbers to 0, in the factors of a product too.
