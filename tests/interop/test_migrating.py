@@ -1,8 +1,6 @@
-"""Runs the recipes in docs/migrating.md against what `record_pytorch.py` recorded from PyTorch."""
+"""Runs the recipes in docs/migrating.md against what `record_peers.py` recorded."""
 
 import json
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +8,12 @@ import pytest
 
 import gpulosses
 from tests.compare import assert_close
+from tests.interop import record_peers
 
-ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/migrating.md").read_text("utf-8")
-RECORD = json.loads((ROOT / "tests/data/pytorch.json").read_text("utf-8"))
+RECORD = json.loads(record_peers.RECORD.read_text("utf-8"))
+ROWS = record_peers.rows("PyTorch") + record_peers.rows("Keras")
 
-TABLES = re.findall(r"^\| PyTorch \| gpulosses \|\n.*\n((?:\|.*\n)+)", PAGE, re.MULTILINE)
-ROWS = [[cell.strip(" `") for cell in row.split("|")[1:-1]] for row in "".join(TABLES).splitlines()]
-
-STALE = "The page's PyTorch cells have changed. Run tests/interop/record_pytorch.py."
+STALE = "The page's PyTorch or Keras cells have changed. Run tests/interop/record_peers.py."
 
 
 def test_the_record_has_the_rows_of_the_page():
@@ -30,13 +25,13 @@ def test_the_record_has_the_rows_of_the_page():
 @pytest.mark.filterwarnings("error")
 @jax.numpy_dtype_promotion("standard")
 @jax.numpy_rank_promotion("allow")
-def test_recipe_gives_the_value_and_gradients_of_pytorch(theirs, ours):
+def test_recipe_gives_the_value_and_gradients_of_the_library(theirs, ours):
     assert theirs in RECORD["results"], STALE
     expected = RECORD["results"][theirs]
     inputs = {k: jnp.array(x) for k, x in (RECORD["inputs"] | expected["changed_inputs"]).items()}
     (B, T, _), (_, S) = inputs["u"].shape, inputs["s"].shape
     names = {name: getattr(gpulosses, name) for name in gpulosses.__all__ if name in ours}
-    names |= {"jnp": jnp, "B": B, "T": T, "S": S}
+    names |= {"jax": jax, "jnp": jnp, "B": B, "T": T, "S": S}
 
     @jax.jit
     @jax.value_and_grad
