@@ -133,6 +133,7 @@ CASES = [
     case(g.binary_cross_entropy, 0, 1, dtype=jnp.float8_e4m3fn, gives=(100, -64)),
     case(g.binary_cross_entropy, 0, 1, dtype=jnp.float8_e5m2, gives=(100, -(2**14))),
     # Cancellation.
+    case(g.softmax_focal_loss, [0, -20], 0, gamma=1, gives=(E20**2, [-2 * E20**2, 2 * E20**2])),
     case(g.mean_squared_error, [1, 2], 0, weights=[2, -1], gives=(-2, [4, -4])),
     case(g.mean_squared_error, [1, 2], 0, weights=[4, -1], gives=(0, [8 / 3, -4 / 3])),
     case(integer_ce, [1e8, 1e8], 0, gives=(LOG2, [-0.5, 0.5])),

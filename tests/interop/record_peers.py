@@ -109,7 +109,7 @@ def public(module):
 
 def check_complete(library, losses):
     called = {re.split(r"\W", theirs)[0] for theirs, _ in rows(library)}
-    if missing := [" or ".join(sorted(names)) for names in losses if not names & called]:
+    if missing := sorted({min(names) for names in losses if not names & called}):
         raise SystemExit(f"docs/migrating.md has no row for {library}'s {', '.join(missing)}.")
 
 
