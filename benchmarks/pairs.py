@@ -1,5 +1,6 @@
 """Losses over all pairs, beside the formulas that hold the whole matrix."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -26,7 +27,8 @@ def cases(quick: bool) -> list[Case]:
         _matched("CLIP", _FULL, 768, "float32"),
         *(_labelled(name, count, 512) for name in _EXAMPLES_PER_LABEL for count in sizes),
         *(_energy(count, dim) for dim in (3, 64) for count in sizes),
-        *(_energy(*shape) for shape in [(_FULL, 1), (_FULL, 16), (256, 784), (4096, 784)]),
+        *(_energy(*shape) for shape in [(16384, 1), (256, 784), (4096, 784)]),
+        _energy(16384, 64, "clusters"),
     ]
 
 
@@ -58,18 +60,22 @@ def _labelled(name: str, count: int, width: int) -> Case:
     return _case(name, (count, width), "float32", inputs, (*in_jax, in_torch), work, 0.01)
 
 
-def _energy(count: int, dim: int) -> Case:
+def _energy(count: int, dim: int, kind: str = "Gaussian") -> Case:
     losses = gpulosses.energy_distance, plain.energy_distance, _torch_energy
     # A square root for each unordered pair, unless a sort finds the distances.
     work = Work(12 * count * dim, special_functions=2 * count**2 * (dim > 1))
-    inputs = functools.partial(_samples, count, dim)
-    return _case("energy distance", (count, dim), "float32", inputs, losses, work, 0.01)
+    inputs = functools.partial(_samples, count, dim, 1000 * (kind == "clusters"))
+    case = _case("energy distance", (count, dim), kind, inputs, losses, work, 0.01)
+    if kind == "clusters":  # The plain formula is wrong on these.
+        rough = dataclasses.replace(case.contenders[1], is_peer=False, is_rough=True)
+        case = dataclasses.replace(case, contenders=(case.contenders[0], rough), point=None)
+    return case
 
 
 def _case(
     name: str,
     shape: tuple[int, int],
-    dtype: str,
+    kind: str,
     inputs: Any,
     losses: Any,
     work: Work,
@@ -82,8 +88,8 @@ def _case(
         contender("plain JAX", "jax", losses[1]),
         *[contender("torch.compile", "torch", losses[2])] * (count == _FULL),
     )
-    point = Point(f"{name}, {width} features, {dtype}", "Rows", count)
-    return Case(f"{name} {count}x{width} {dtype}", inputs, contenders, work, tolerance, point=point)
+    point = Point(f"{name}, {width} features, {kind}", "Rows", count)
+    return Case(f"{name} {count}x{width} {kind}", inputs, contenders, work, tolerance, point=point)
 
 
 def _matches(count: int, width: int, dtype: str) -> tuple[np.ndarray, ...]:
@@ -102,9 +108,11 @@ def _classes(count: int, width: int, size: int) -> tuple[np.ndarray, ...]:
     return centres[labels] + noise, labels.astype(np.int32)
 
 
-def _samples(count: int, dim: int) -> tuple[np.ndarray, ...]:
+def _samples(count: int, dim: int, gap: float) -> tuple[np.ndarray, ...]:
+    """Every other point is moved by the gap."""
     fake, real = np.random.default_rng(0).standard_normal((2, count, dim), np.float32)
-    return fake, 2 * real + 1
+    offsets = gap * np.float32(np.arange(count) % 2)[:, None]
+    return fake + offsets, 2 * real + 1 + offsets
 
 
 def _our_clip(x: Any, y: Any, factor: Any) -> Any:

@@ -97,6 +97,15 @@ def _ensembles(rng: random.Random, position: float) -> Draw:
     return _rows(rng, position, longest=2**11)
 
 
+def _utterances(rng: random.Random, position: float) -> Draw:
+    shape = (
+        _between(1, 256, rng.random()),
+        _between(6, 1000, position),
+        _between(5, 1000, rng.random()),
+    )
+    return Draw("entries", shape, "float32", {})
+
+
 def _scalar_isl(rng: random.Random, position: float) -> Draw:
     num_fakes = _between(2, 24, rng.random())
     shape = _between(2**12, 2**21, position) // num_fakes, num_fakes
@@ -154,6 +163,8 @@ _DRAWS: dict[str, tuple[Callable[[random.Random, float], Draw], int]] = {
     "supervised_contrastive_loss": (_pairs, 3),
     "energy_distance": (_points, 6),
     "crps": (_ensembles, 3),
+    "ctc_loss": (_utterances, 3),
+    "ctc_loss_with_forward_probs": (_utterances, 1),
     "dice_loss": (_pixels, 4),
     "multiclass_generalized_dice_loss": (_pixels, 2),
     "linear_softmax_cross_entropy": (_linear, 4),

@@ -213,7 +213,11 @@ SEQUENCES = (
     np.resize([[0, 0], [0, 0], [0, 1], [0, 1]], (8, 2)),
 )
 add("ctc_loss", *SEQUENCES)
-add("ctc_loss_with_forward_probs", *SEQUENCES, call=lambda f, *a: jnp.exp(f(*a)[2]).swapaxes(0, 1))
+add(
+    "ctc_loss_with_forward_probs",
+    *SEQUENCES,
+    call=lambda f, *a, **options: jnp.exp(f(*a, **options)[2]).swapaxes(0, 1),
+)
 
 add(
     "rank_histogram",

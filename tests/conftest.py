@@ -9,7 +9,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
-collect_ignore = ["assemble.py", "interop/record_pytorch.py"]
+collect_ignore = ["assemble.py"]
 
 SKIPS_LLVM = os.environ["XLA_FLAGS"] == QUICK_FLAGS and jax.default_backend() == "cpu"
 jax.config.update("jax_disable_most_optimizations", SKIPS_LLVM)

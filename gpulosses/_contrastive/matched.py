@@ -102,7 +102,7 @@ def siglip(
     losses = (results.by_row[0] + softplus(-logits)) * weight
     if not any(wanted):
         return jnp.sum(losses), ()
-    at_matches = -sigmoid(-logits)
+    at_matches = -lax.logistic(-logits)  # As one operation, XLA fuses it into its users.
     d_x, d_y, d_scale = _gradients(x, y, scale, weight, results, at_matches)
     loss, *d_options = sum_together([losses, d_scale, (results.by_row[1] + at_matches) * weight])
     return loss, (d_x, d_y, None, None, *d_options)

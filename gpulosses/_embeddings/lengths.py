@@ -71,6 +71,10 @@ def length_of(x: Vectors) -> Length:
     return Length(scale, jnp.sqrt(row_sum(jnp.square(_rescale(x, scale)))))
 
 
+def length_in_one_pass(x: Vectors) -> Length:
+    return _length(*map(row_sum, _squares(lax.stop_gradient(x))))[0]
+
+
 def difference(first: Length, second: Length) -> PerVector:
     """It can be finite where the two lengths overflow."""
     is_alike = (first.scale == second.scale) & (first.scale != 0)
