@@ -29,6 +29,7 @@ _TAKEN_BY = {
     "scores counts": "poisson_nll_loss",
     "scores scores fractions": "gaussian_nll_loss",
     "units units": "clip_loss siglip_loss",
+    "scores views": "supervised_contrastive_loss",
     "scores observations": "crps",
     "scores scores scores": "triplet_margin_loss",
     "scores signs": "hinge_loss perceptron_loss",
@@ -43,7 +44,7 @@ _TAKEN_BY = {
         convex_kl_divergence""",
     "log_probabilities log_probabilities": "kl_divergence_with_log_targets",
     "scores indices": """softmax_cross_entropy_with_integer_labels multiclass_hinge_loss
-        multiclass_perceptron_loss multiclass_sparsemax_loss ntxent supervised_contrastive_loss
+        multiclass_perceptron_loss multiclass_sparsemax_loss ntxent
         softmax_focal_loss""",
     "log_probabilities indices": "nll_loss",
     "features kernel tokens": "linear_softmax_cross_entropy linear_token_statistics",
@@ -126,6 +127,7 @@ def _recipes(name: str, shape: Shape) -> list[tuple[Shape, Sampler]]:
     recipes: dict[str, tuple[Shape, Sampler]] = {
         "scores": (shape, _normal),
         "units": (shape, lambda rng, size: _normal(rng, size) / size[-1] ** 0.5),
+        "views": (shape[:1], lambda _, size: np.arange(size[-1]) // 2),
         "observations": (shape[:-1], _normal),
         "signs": (shape, lambda rng, size: np.sign(_normal(rng, size))),
         "bits": (shape, lambda rng, size: np.round(rng.random(size))),

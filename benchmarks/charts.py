@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -29,9 +30,10 @@ def family(run: Results) -> Figure:
     if not series:
         return _case_by_case(rows)
     colours = _colours(rows)
-    figure = Figure((5.5 * len(series), 4.8), layout="constrained")
+    height, width = math.ceil(len(series) / 3), min(len(series), 3)
+    figure = Figure((5.5 * width, 4.8 * height), layout="constrained")
     for index, (title, points) in enumerate(series.items(), start=1):
-        axes = figure.add_subplot(1, len(series), index)
+        axes = figure.add_subplot(height, width, index)
         points = sorted(points, key=lambda row: row["point"][2])
         for label, line, style in _lines(points, colours):
             axes.loglog(
@@ -76,16 +78,23 @@ def _lines(
 
 def speed_ups(races: dict[str, tuple[Row, Row]]) -> Figure:
     """Each label has our row and the fastest peer's."""
-    figure = Figure((8, 1.1 + 0.28 * len(races)), layout="constrained")
-    cards = ", ".join(sorted({ours["device"] for ours, _ in races.values()}))
-    axes = figure.add_subplot(xlabel=f"Speed-up over the fastest peer, value and gradient, {cards}")
+    figure = Figure((9, 1.3 + 0.28 * len(races)), layout="constrained")
+    cards = " or ".join(sorted({ours["device"] for ours, _ in races.values()}))
+    notes = (
+        "Times as fast as the best alternative, with the gradient",
+        cards,
+        '* with reduction="mean"',
+    )
+    axes = figure.add_subplot(xscale="log", xlabel="\n".join(notes))
     ratios = [time_of(peer) / time_of(ours) for ours, peer in races.values()]
-    bars = axes.barh(list(races), ratios, color=[_BLUE if x >= 1 else _GREY for x in ratios])
+    colours = [_BLUE if x >= 1 else _GREY for x in ratios]
+    bars = axes.barh(list(races), [x - 1 for x in ratios], left=1, color=colours)
     peers = (peer["contender"] for _, peer in races.values())
-    labels = [f"{ratio:.2g}× ({peer})" for ratio, peer in zip(ratios, peers, strict=True)]
+    labels = [f"{ratio:.1f}× ({peer})" for ratio, peer in zip(ratios, peers, strict=True)]
     axes.bar_label(bars, labels, padding=4, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set_xlim(0, 1.5 * max(ratios, default=1))
+    axes.set_xlim(0.9 * min([1, *ratios]), 8 * max(ratios, default=1))
+    axes.xaxis.set_major_formatter("{x:g}×")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -22,14 +22,17 @@ def cases(quick: bool) -> list[Case]:
     if quick:
         return [_matched("CLIP", 64, 16), _labelled("SupCon", 64, 16), _energy(64, 3)]
     sizes = 256, 4096, _FULL
-    return [
+    charted = [
         *(_matched(name, count, 768) for name in ("CLIP", "SigLIP") for count in sizes),
-        _matched("CLIP", _FULL, 768, "float32"),
         *(_labelled(name, count, 512) for name in _EXAMPLES_PER_LABEL for count in sizes),
         *(_energy(count, dim) for dim in (3, 64) for count in sizes),
+    ]
+    others = [
+        _matched("CLIP", _FULL, 768, "float32"),
         *(_energy(*shape) for shape in [(16384, 1), (256, 784), (4096, 784)]),
         _energy(16384, 64, "clusters"),
     ]
+    return [*charted, *(dataclasses.replace(case, point=None) for case in others)]
 
 
 def _matched(name: str, count: int, width: int, dtype: str = "bfloat16") -> Case:
@@ -68,7 +71,7 @@ def _energy(count: int, dim: int, kind: str = "Gaussian") -> Case:
     case = _case("energy distance", (count, dim), kind, inputs, losses, work, 0.01)
     if kind == "clusters":  # The plain formula is wrong on these.
         rough = dataclasses.replace(case.contenders[1], is_peer=False, is_rough=True)
-        case = dataclasses.replace(case, contenders=(case.contenders[0], rough), point=None)
+        case = dataclasses.replace(case, contenders=(case.contenders[0], rough))
     return case
 
 

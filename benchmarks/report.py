@@ -12,15 +12,19 @@ ROOT = Path(__file__).parents[1]
 _NOTICE = "<!-- Written by `python -m benchmarks.report`. -->"
 _FURTHEST, _NOISE = 8, 0.05
 _HEADLINES = {
-    "Sliced ISL, 2 dimensions, fixed τ": "isl 16384x10x1024x2 exact",
-    "Sliced ISL, 784 dimensions": "isl 1000x10x100x784 exact auto",
-    "Pooled ISL, fixed τ": "pooled 4096x256x64",
-    "Binary cross-entropy": "2^27 float32 binary_cross_entropy",
-    "Focal loss": "2^27 float32 sigmoid_focal_loss",
-    "Spectral norm, 4096 × 4096": "spectral_norm 4096x4096",
-    "Cross-entropy, 131,072 classes": "cross-entropy 8192x131072",
-    "Language-model head, Llama 1B": "head 16384x2048x128256",
-    "CTC, 500 frames": "ctc 32x500x32x100",
+    "ISL, to train a generator of points in the plane": "isl 16384x10x1024x2 exact",
+    "ISL, to train a generator of MNIST images": "isl 1000x10x100x784 exact auto",
+    "ISL between two pools of samples": "pooled 4096x256x64",
+    "Binary cross-entropy *": "2^27 float32 binary_cross_entropy",
+    "Focal loss *": "2^27 float32 sigmoid_focal_loss",
+    "Cross-entropy over 131,072 classes *": "cross-entropy 8192x131072",
+    "Llama 1B's output layer and its loss *": "head 16384x2048x128256",
+    "CTC, for 10 seconds of speech": "ctc 32x500x32x100",
+    "CLIP, at a batch of 32,768": "CLIP 32768x768 bfloat16",
+    "SimCLR's NT-Xent, at a batch of 32,768": "ntxent 32768x512 float32",
+    "Energy distance, of 32,768 points in space": "energy distance 32768x3 Gaussian",
+    "CRPS, of a 50-member forecast *": "crps 1048576x50",
+    "Spectral norm, of a 4096 × 4096 matrix": "spectral_norm 4096x4096",
 }
 
 

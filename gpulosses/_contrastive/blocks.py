@@ -93,17 +93,39 @@ class Pass:
 
         by_row, gradient = along(0, rows, columns)
         by_column = along(1, columns, rows)[0] if self.both_ways else None
-        return (
-            by_row,
-            stored(gradient, rows.vectors.dtype, gradient_scale(rows, options)),
-            by_column,
-        )
+        gradient = stored(gradient, rows.vectors.dtype, gradient_scale(rows, options))
+        return by_row, gradient, by_column
 
     def over_blocks(
+        self,
+        on_block: Any,
+        blocks: BatchBlocks,
+        multiple: int,
+        rows: Side,
+        columns: Side,
+        options: Options,
+    ) -> Results:
+        """`on_block` is `on_whole_rows`, or a kernel that does the same.
+
+        The columns and the features are padded to a `multiple`.
+        """
+        count, width = columns.vectors.shape
+
+        def padded(x: Array, axes: tuple[int, ...]) -> Array:
+            return jnp.pad(x, [(0, -n % multiple * (i in axes)) for i, n in enumerate(x.shape)])
+
+        rows = jax.tree.map(lambda x: padded(x, (1,)), rows)
+        columns = jax.tree.map(lambda x: padded(x, (0, 1)), columns)
+        by_row, times_y, by_column, times_x = self._loop(on_block, blocks, rows, columns, options)
+        if times_y is not None:
+            times_y, times_x = times_y[:, :width], times_x[:count, :width]
+            if rows.vectors.dtype == jnp.float16:
+                times_y, times_x = (x * _float16_step(options.bound) for x in (times_y, times_x))
+        return Results(by_row, times_y, jax.tree.map(lambda x: x[:count], by_column), times_x)
+
+    def _loop(
         self, on_block: Any, blocks: BatchBlocks, rows: Side, columns: Side, options: Options
     ) -> Results:
-        """`on_block` is `on_whole_rows`, or a kernel that does the same."""
-
         def of_block(rows: Side) -> tuple[Any, Any]:
             by_row, gradient, by_column = on_block(rows, columns, options)
             if gradient is None:
@@ -117,20 +139,15 @@ class Pass:
             return (sums.merged(both, options.rate), jax.tree.map(jnp.add, so_far[1], times_x)), own
 
         split = jax.tree.map(blocks.split, rows)
+        first = jax.tree.map(lambda x: x[0], split)
         if blocks.is_single:
-            shared, own = of_block(jax.tree.map(lambda x: x[0], split))
+            shared, own = of_block(first)
             own = jax.tree.map(lambda x: x[None], own)
         else:
-            empty = sums.empty_like(
-                jax.eval_shape(lambda: of_block(jax.tree.map(lambda x: x[0], split)))[0]
-            )
+            empty = sums.empty_like(jax.eval_shape(of_block, first)[0])
             empty = jax.tree.map(lambda x: vary_with(x, rows.vectors), empty)
             shared, own = lax.scan(jax.checkpoint(add_block, prevent_cse=False), empty, split)
-        results = Results(*jax.tree.map(blocks.join, own), *shared)
-        if results.times_y is None or rows.vectors.dtype != jnp.float16:
-            return results
-        step = _float16_step(options.bound)
-        return results._replace(times_y=results.times_y * step, times_x=results.times_x * step)
+        return Results(*jax.tree.map(blocks.join, own), *shared)
 
     def _multiply(self, left: Array, right: Array) -> Array:
         dtype = compute_dtype(left)

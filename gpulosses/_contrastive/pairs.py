@@ -26,6 +26,8 @@ _TF32 = ("default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The static part of a call. `Pass` explains the last two."""
+
     axis_name: collectives.AxisName
     implementation: Implementation
     precision: str
@@ -55,12 +57,9 @@ class Pairs:
         task = Pass(formula, both_ways, self._settings.precision, self._settings.has_unit_vectors)
         results = _dispatch(task, self._settings.implementation, rows, columns, options)
         by_column = sums.merged_across(results.by_column, options.rate, axis_name)
-        return results._replace(
-            by_column=jax.tree.map(lambda x: collectives.own_part(x, axis_name), by_column),
-            times_x=jax.tree.map(
-                lambda x: collectives.own_part_of_sum(x, axis_name), results.times_x
-            ),
-        )
+        by_column = jax.tree.map(lambda x: collectives.own_part(x, axis_name), by_column)
+        times_x = jax.tree.map(lambda x: collectives.own_part_of_sum(x, axis_name), results.times_x)
+        return results._replace(by_column=by_column, times_x=times_x)
 
     def _gathered(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: collectives.concatenated(x, self._settings.axis_name), tree)
@@ -70,7 +69,9 @@ def _in_xla(task: Pass, rows: Side, columns: Side, options: Options) -> Results:
     count, width = static_shape(columns.vectors)
     size = max(_PAIRS_PER_BLOCK // count, _MIN_BLOCK_SIZE, width)
     blocks = BatchBlocks(rows.numbers, size)
-    return task.over_blocks(task.on_whole_rows, blocks, rows, columns, options)
+    # On unaligned sides, a GPU's products take several times as long.
+    multiple = 1 if blocks.is_single else 8
+    return task.over_blocks(task.on_whole_rows, blocks, multiple, rows, columns, options)
 
 
 def _in_kernel(task: Pass, rows: Side, columns: Side, options: Options) -> Results:

@@ -66,10 +66,8 @@ def energy_distance(
         )
     dtype = compute_dtype(fake, real)
     samples = (x.astype(dtype).reshape(x.shape[0], -1) for x in (fake, real))
-    evaluate = functools.partial(_part, axis_name, implementation)
-    return partitioned_by_xla(
-        functools.partial(sum_of_parts, evaluate, axis_name), jax.P(), *samples
-    )
+    distance = functools.partial(sum_of_parts, functools.partial(_part, axis_name, implementation))
+    return partitioned_by_xla(functools.partial(distance, axis_name), jax.P(), *samples)
 
 
 def _part(

@@ -20,6 +20,8 @@ _MIN_DIM_FOR_PRODUCTS, _MIN_DIM_FOR_PRODUCT_KERNEL, _MAX_DIM_FOR_KERNELS = 5, 9,
 _DIFFERENCES_IN_XLA, _DIFFERENCES_IN_KERNEL, _MIN_DIFFERENCES_FOR_KERNEL = 2**18, 2**26, 2**16
 _MAX_ENTRIES = 2**30  # A kernel counts in 32 bits.
 
+_products_in_xla = functools.partial(expansion.by_products, expansion.expand, expansion.repair)
+
 
 def distance_sums(
     points: Points,
@@ -40,9 +42,7 @@ def distance_sums(
         if dim == 1:
             in_xla = flat(_without_places(distances.by_sorting))
         elif dim >= _MIN_DIM_FOR_PRODUCTS:
-            in_xla = flat(
-                functools.partial(expansion.by_products, expansion.expand, expansion.repair)
-            )
+            in_xla = flat(_products_in_xla)
     arguments = [("points", None), (None, None), ("points",)]
     split = Split(arguments, [("points",), ("points", None)][: 1 + wants_gradient], is_joint=True)
     op = Op(in_xla, _kernels(points, others, flat), split, implementation)
@@ -69,12 +69,8 @@ def _kernels(points: Points, others: Points, flat: Any) -> list[Kernel]:
     kernels = [Kernel("differences", flat(_differences), [], needs, wins)]
     if dim >= _MIN_DIM_FOR_PRODUCT_KERNEL and num_points * count * dim >= _DIFFERENCES_IN_KERNEL:
         instructions = dispatch.TMA, dispatch.WGMMA
-        kernels.insert(
-            0,
-            Kernel(
-                "distance products", flat(_products), instructions, needs, smem_bytes=96 * 2**10
-            ),
-        )
+        name, smem_bytes = "distance products", 96 * 2**10
+        kernels.insert(0, Kernel(name, flat(_products), instructions, needs, smem_bytes=smem_bytes))
     return kernels
 
 
