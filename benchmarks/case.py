@@ -25,6 +25,9 @@ class Contender:
         num_gradients: how many of the first inputs to differentiate in.
         library: what provides a torch loss's own kernels, in which case it is not compiled.
         xla_flags: what it needs in order to compile.
+        start: for a whole training step in JAX, makes the first state: the model and all else that
+            a step updates. `loss` is then the step, from the state and the inputs to a loss and the
+            next state. Only the first step's loss is compared with the other contenders'.
     """
 
     name: str
@@ -36,6 +39,7 @@ class Contender:
     num_gradients: int = 1
     library: str | None = None
     xla_flags: str = ""
+    start: Callable[[], Any] | None = None
 
 
 class Point(NamedTuple):
@@ -52,6 +56,7 @@ class Case:
 
     Attributes:
         contenders: the first is ours or a yardstick, and the others must agree with it.
+        work: what sets the floor, if the case has one.
         tolerance: the relative error, in value and in gradient norm, that counts as agreement.
         truth: gives the value in float64, if each contender's error is to be shown.
         is_huge: whether its contenders fill so much of the card that no other huge case fits.
@@ -60,7 +65,7 @@ class Case:
     name: str
     make_inputs: MakeInputs
     contenders: tuple[Contender, ...]
-    work: Work
+    work: Work | None
     tolerance: float
     truth: Callable[[], float] | None = None
     point: Point | None = None

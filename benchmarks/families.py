@@ -12,6 +12,7 @@ from benchmarks import (
     pooled,
     small,
     spectral,
+    steps,
 )
 
 FAMILIES = {
@@ -26,4 +27,5 @@ FAMILIES = {
     "spectral": spectral,
     "small": small,
     "everyday": everyday,
+    "steps": steps,
 }

@@ -138,8 +138,11 @@ def invariant_statistical_loss(fake: Any, real: Any) -> Any:
     return isl_peers.with_defaults(fake[..., None], real[:, None], jnp.ones((1, 1)))
 
 
-def sliced_invariant_statistical_loss(fake: Any, real: Any, key: Any) -> Any:
-    directions = gpulosses.random_directions(key, _NUM_DIRECTIONS, real.shape[1])
+def sliced_invariant_statistical_loss(
+    fake: Any, real: Any, key: Any = None, directions: Any = None
+) -> Any:
+    if directions is None:
+        directions = gpulosses.random_directions(key, _NUM_DIRECTIONS, real.shape[1])
     return isl_peers.with_defaults(fake, real, directions)
 
 
@@ -152,10 +155,11 @@ def pooled_invariant_statistical_loss(fake: Any, real: Any, key: Any) -> Any:
     return pooled.all_pairs_in_a_loop(fake, real, directions / units[:, None])
 
 
-def rank_divergence(fake: Any, real: Any, key: Any) -> Any:
+def rank_divergence(fake: Any, real: Any, key: Any, directions: Any = None) -> Any:
     """All pairs, a few directions at a time."""
     dim, (direction_key, dither_key) = real.shape[1], jax.random.split(key)
-    directions = gpulosses.random_directions(direction_key, min(8 * dim, 1000), dim)
+    if directions is None:
+        directions = gpulosses.random_directions(direction_key, min(8 * dim, 1000), dim)
     x, y, num_ranks = directions @ fake.T, directions @ real.T, 256 if dim <= 8 else 64
     few_x, few_y = (z[:, :: -(-z.shape[1] // 32)] for z in (x, y))
     logs = jnp.log(jnp.abs(few_x[:, :, None] - few_y[:, None]) + 1e-30)

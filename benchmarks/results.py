@@ -18,6 +18,11 @@ FORMAT_VERSION = 1
 Results = Row = dict[str, Any]
 
 _PACKAGES = {"gpulosses", "jax", "jaxlib", "liger_kernel", "optax", "torch", "triton"}
+# Figures that only some families have, with their titles and formats.
+_EXTRA_COLUMNS = {
+    "value_error": ("Error", lambda error: f"{error:.0e}"),
+    "peak_bytes": ("Peak MiB", lambda size: f"{size / 2**20:,.1f}"),
+}
 
 
 def new_results(jobs: int) -> Results:
@@ -65,7 +70,7 @@ def describe(case: Case, contender: Contender, row: Row) -> Row:
         return row
     if "difference" in row:
         row = row | {"agrees": contender.is_rough or row["difference"] <= case.tolerance}
-    floor_us, floor_unit = floor(case.work, row["device"]) or (None, None)
+    floor_us, floor_unit = (case.work and floor(case.work, row["device"])) or (None, None)
     return row | {"floor_us": floor_us, "floor_unit": floor_unit, "point": case.point}
 
 
@@ -107,19 +112,18 @@ def table(results: Results) -> str:
     """In Markdown."""
     rows = results["rows"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    has_errors = any("value_error" in row for row in rows)
+    extras = {key: x for key, x in _EXTRA_COLUMNS.items() if any(key in row for row in rows)}
     lines = [
         f"{', '.join(devices(results))}; {versions}; {results['date']}",
         "",
         "| Case | Contender | Device µs | Wall µs | Scratch MiB | Compile s | × floor "
-        "| Difference | Speed-up |" + " Error |" * has_errors,
-        "|---|---|--:|--:|--:|--:|--:|--:|--:|" + "--:|" * has_errors,
+        "| Difference | Speed-up |" + "".join(f" {title} |" for title, _ in extras.values()),
+        "|---|---|--:|--:|--:|--:|--:|--:|--:|" + "--:|" * len(extras),
     ]
     for row in rows:
         peer = fastest_peer(results, row["case"])
         cells = [row["error"], *[""] * 6] if "error" in row else _cells(row, peer)
-        if has_errors:
-            cells.append(f"{row['value_error']:.0e}" if "value_error" in row else "")
+        cells += [show(row[key]) if key in row else "" for key, (_, show) in extras.items()]
         lines.append("| " + " | ".join([row["case"], row["contender"], *cells]) + " |")
     return "\n".join(lines)
 

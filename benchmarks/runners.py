@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -31,7 +32,10 @@ class _Jax:
         self._function = jax.value_and_grad(loss, positions) if contender.differentiate else loss
 
     def compile(self) -> None:
-        self.call = jax.jit(self._function).lower(*self.inputs[0]).compile()
+        self._compiled: Any = jax.jit(self._function).lower(*self.inputs[0]).compile()
+
+    def call(self, *inputs: Any) -> Any:
+        return self._compiled(*inputs)
 
     def wait(self, result: Any) -> None:
         jax.block_until_ready(result)
@@ -39,9 +43,8 @@ class _Jax:
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array, np.float32)
 
-    def scratch_bytes(self) -> int | None:
-        analysis: Any = self.call.memory_analysis()
-        return analysis.temp_size_in_bytes
+    def memory(self) -> dict[str, int | None]:
+        return {"scratch_bytes": self._compiled.memory_analysis().temp_size_in_bytes}
 
     def kernel_events(self, run: Callable[[], Any]) -> list[tuple[str, float]]:
         with tempfile.TemporaryDirectory() as folder:
@@ -52,6 +55,34 @@ class _Jax:
         planes = (plane for plane in profile.planes if plane.name.startswith("/device:GPU"))
         streams = (line for plane in planes for line in plane.lines if "Stream" in line.name)
         return [(event.name, event.duration_ns / 1e3) for line in streams for event in line.events]
+
+
+class _JaxStep(_Jax):
+    """Each call goes on from the state of the last, and reuses its buffers as training does."""
+
+    def __init__(self, contender: Contender, inputs: Copies) -> None:
+        super().__init__(contender, inputs)
+        start: Any = contender.start
+        self._state, static = eqx.partition(start(), eqx.is_array)
+
+        def step(arrays: Any, *inputs: Any) -> Any:
+            value, state = contender.loss(eqx.combine(arrays, static), *inputs)
+            return value, eqx.filter(state, eqx.is_array)
+
+        self._step = jax.jit(step, donate_argnums=0)
+
+    def compile(self) -> None:
+        self._compiled = self._step.lower(self._state, *self.inputs[0]).compile()
+
+    def call(self, *inputs: Any) -> Any:
+        value, self._state = self._compiled(self._state, *inputs)
+        return value
+
+    def memory(self) -> dict[str, int | None]:
+        plan = self._compiled.memory_analysis()
+        results = plan.output_size_in_bytes - plan.alias_size_in_bytes
+        peak = plan.argument_size_in_bytes + plan.temp_size_in_bytes + results
+        return super().memory() | {"peak_bytes": peak}
 
 
 class _Torch:
@@ -86,14 +117,15 @@ class _Torch:
     def to_numpy(self, array: Any) -> np.ndarray:
         return array.detach().float().cpu().numpy()
 
-    def scratch_bytes(self) -> int | None:
+    def memory(self) -> dict[str, int | None]:
         if not self._on_gpu:
-            return None
+            return {"scratch_bytes": None}
         cuda = self._torch.cuda
         cuda.reset_peak_memory_stats()
         before = cuda.memory_allocated()
         _, gradients = self.call(*self.inputs[0])
-        return max(0, cuda.max_memory_allocated() - before - sum(x.nbytes for x in gradients))
+        scratch = cuda.max_memory_allocated() - before - sum(x.nbytes for x in gradients)
+        return {"scratch_bytes": max(0, scratch)}
 
     def kernel_events(self, run: Callable[[], Any]) -> list[tuple[str, float]]:
         profiler = self._torch.profiler
@@ -112,8 +144,8 @@ class Runner:
     """Compiles a contender when made. `measure` then needs the device to itself."""
 
     def __init__(self, inputs: Copies, contender: Contender) -> None:
-        framework = {"jax": _Jax, "torch": _Torch}[contender.framework]
-        self._framework = framework(contender, inputs)
+        frameworks = {"jax": _JaxStep if contender.start else _Jax, "torch": _Torch}
+        self._framework = frameworks[contender.framework](contender, inputs)
         start = time.perf_counter()
         self._framework.compile()
         arrays = jax.tree.leaves(self._run(1))
@@ -133,7 +165,7 @@ class Runner:
             "device_us": kernels.total() or None,
             "wall_us": statistics.median(wall),
             "wall_us_range": [min(wall), max(wall)],
-            "scratch_bytes": self._framework.scratch_bytes(),
+            **self._framework.memory(),
             "compile_s": self._compile_seconds,
             "slowest_kernels_us": {name[:60]: round(us, 1) for name, us in kernels.most_common(6)},
         }

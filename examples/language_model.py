@@ -62,21 +62,25 @@ def tokenize(text: str, vocabulary: int) -> Int[np.ndarray, " length"]:
     return np.array([indices.get(word, 0) for word in words], np.int32)
 
 
-def train(loss: Loss, tokens: np.ndarray, batch_size: int, num_steps: int) -> Run:
-    """A network that predicts each token from the few before it, in bfloat16."""
-    vocabulary, rng = int(tokens.max()) + 1, np.random.default_rng(0)
+def initial_parameters(vocabulary: int, rng: np.random.Generator) -> Parameters:
     shapes = {"embedding": (vocabulary, WIDTH), "hidden": (CONTEXT * WIDTH, WIDTH)}
     shapes["output"] = (WIDTH, vocabulary)
-    parameters = {name: jnp.asarray(rng.normal(0, 0.05, shape)) for name, shape in shapes.items()}
-    optimiser = optax.adam(3e-3)
+    return {name: jnp.asarray(rng.normal(0, 0.05, shape)) for name, shape in shapes.items()}
 
-    def objective(parameters: Parameters, windows: Array) -> Array:
-        context = parameters["embedding"][windows[:, :-1]].reshape(len(windows), -1)
-        features = jax.nn.gelu(context @ parameters["hidden"]).astype(jnp.bfloat16)
-        return loss(features, parameters["output"].astype(jnp.bfloat16), windows[:, -1])
+
+def objective(parameters: Parameters, windows: Array, loss: Loss) -> Array:
+    """A network predicts each window's last token from the few before it, in bfloat16."""
+    context = parameters["embedding"][windows[:, :-1]].reshape(len(windows), -1)
+    features = jax.nn.gelu(context @ parameters["hidden"]).astype(jnp.bfloat16)
+    return loss(features, parameters["output"].astype(jnp.bfloat16), windows[:, -1])
+
+
+def train(loss: Loss, tokens: np.ndarray, batch_size: int, num_steps: int) -> Run:
+    rng, optimiser = np.random.default_rng(0), optax.adam(3e-3)
+    parameters = initial_parameters(int(tokens.max()) + 1, rng)
 
     def step(parameters: Parameters, state: Any, windows: Array) -> Any:
-        value, gradient = jax.value_and_grad(objective)(parameters, windows)
+        value, gradient = jax.value_and_grad(objective)(parameters, windows, loss)
         updates, state = optimiser.update(gradient, state)
         return optax.apply_updates(parameters, updates), state, value
 

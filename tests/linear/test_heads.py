@@ -331,7 +331,7 @@ def test_the_teacher_is_a_constant():
     ids=HEADS[:3],
 )
 def test_the_kernel_itself(head, options, mosaic, monkeypatch):
-    monkeypatch.setattr("gpulosses._mosaic.products.NUM_SMS", 1)  # One block takes all the tiles.
+    monkeypatch.setattr("gpulosses._mosaic.panels.NUM_SMS", 1)  # One block takes all the tiles.
     check(head, problem(width=70), implementation=mosaic, **options | {"block_size": None})
 
 
