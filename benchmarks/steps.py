@@ -34,8 +34,9 @@ def _case(name: str, make_inputs: Any, *contenders: Contender) -> Case:
     return Case(name, make_inputs, contenders, work=None, tolerance=_TOLERANCE)
 
 
-def _contender(name: str, step: Any, start: Any, **options: bool) -> Contender:
-    return Contender(name, "jax", step, start=start, **{"is_peer": name != OURS} | options)
+def _contender(name: str, step: Any, start: Any, is_yardstick: bool = False) -> Contender:
+    is_peer = name != OURS and not is_yardstick
+    return Contender(name, "jax", step, is_peer=is_peer, is_rough=is_yardstick, start=start)
 
 
 def _with_moments(model: Any) -> Any:
@@ -97,18 +98,16 @@ def _mnist_step(
 def _gan(count: int) -> Case:
     """Equinox's layer normalises another matrix, so the last contender is only a yardstick."""
 
-    def contender(name: str, library: str, layer: str, **options: bool) -> Contender:
+    def contender(name: str, library: str, layer: str, is_yardstick: bool = False) -> Contender:
         step = functools.partial(_gan_step, count, library)
-        return _contender(name, step, functools.partial(_start_gan, layer), **options)
+        return _contender(name, step, functools.partial(_start_gan, layer), is_yardstick)
 
     return _case(
         f"GAN, batch {count}",
         _images,
         contender(OURS, OURS, OURS),
         contender("plain JAX, our layer", "plain JAX", OURS),
-        contender(
-            "plain JAX, Equinox's layer", "plain JAX", "Equinox", is_peer=False, is_rough=True
-        ),
+        contender("plain JAX, Equinox's layer", "plain JAX", "Equinox", is_yardstick=True),
     )
 
 

@@ -79,6 +79,7 @@ def main() -> None:
         ("naive", naive, ":"),
     ]:
         model, curve = train(loss, x[~held_out], y[~held_out], 300)
+        curve = np.asarray(curve)
         axes.plot(curve, style, label=name)
         if np.isfinite(curve).all():
             accuracy = np.mean((predict(model, x[held_out]) > 0) == (y[held_out] == 1))

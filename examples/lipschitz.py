@@ -63,7 +63,7 @@ def train(num_steps: int) -> dict[str, np.ndarray]:
         if count % RECORD_EVERY == 0:
             key = jax.random.fold_in(naive_key, count)
             records.append((true_product(before), float(bound), float(naive(before, key))))
-    return dict(zip(["SVD", "gpulosses", "10 naive steps"], np.transpose(records), strict=True))
+    return dict(zip(["SVD", "gpulosses", "10 naive steps"], np.array(records).T, strict=True))
 
 
 def plot(products: dict[str, np.ndarray], path: Path) -> None:

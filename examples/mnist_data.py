@@ -60,4 +60,4 @@ def _read_idx(folder: Path, kind: str, rank: int) -> np.ndarray:
     values = np.frombuffer(data, np.uint8, offset=4 + 4 * rank)
     if values.size != shape.prod():
         raise ValueError(f"{files[0]} has {values.size} values, but its header says {shape}.")
-    return values.reshape(shape)
+    return values.reshape(shape.tolist())

@@ -215,7 +215,7 @@ def _on_one_mesh(tilings: Sequence[Int[np.ndarray, "devices _axes"]]) -> list[Na
     names = tuple(f"devices{i}" for i in range(len(sizes)))
     by_axis = (
         tuple(names[i] for i in np.argsort(-column) if column[i]) or None
-        for column in np.transpose(steps)
+        for column in np.array(steps).T
     )
     mesh = AbstractMesh(tuple(sizes), names)
     return [NamedSharding(mesh, jax.P(*itertools.islice(by_axis, x.shape[1]))) for x in tilings]

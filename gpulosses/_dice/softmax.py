@@ -57,7 +57,7 @@ def _unrolled(x: PerClass) -> Statistics:
 
 
 def _in_one_pass(x: PerClass) -> Statistics:
-    empty = Statistics(*np.array([-np.inf, 0], x.dtype))
+    empty = Statistics._make(np.array([-np.inf, 0], x.dtype))
     reduced = lax.reduce(Statistics(x, jnp.zeros_like(x)), empty, _merge, [x.ndim - 1])
     return Statistics(*(statistic[..., None] for statistic in reduced))
 
