@@ -32,18 +32,23 @@ nav:
   - Guide:
       - index.md
       - losses.md
+      - heads.md
+      - fine_tuning.md
+      - embeddings.md
+      - generators.md
+      - mnist.md
+      - forecasts.md
+      - spectral.md
+      - large_jobs.md
+  - Reference:
+      - reference.md
       - migrating.md
       - numerics.md
       - isl.md
-      - cross_entropy.md
-      - heads.md
-      - fine_tuning.md
-      - pairs.md
-      - spectral.md
+      - spectral_methods.md
       - kernels.md
-      - large_jobs.md
-      - mnist.md
-  - API reference: reference.md
+      - back_ends.md
+      - sharding.md
   - Measurements:
       - benchmarks.md
       - results/summary.md

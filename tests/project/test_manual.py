@@ -58,15 +58,20 @@ def test_snippet_pulls_the_fakes_towards_the_data():
     assert names["value"] > 0.1 and np.sum(names["gradient"]) < 0
 
 
+def test_generator_recipes():
+    names = run_snippet("docs/generators.md")
+    # The fake samples are too wide.
+    for gradient in (names["gradient"], names["d_pool"]):
+        assert np.sum(gradient * names["pool"]) > 0
+    assert names["result"].p_value < 1e-6 and names["tail_index"] == pytest.approx(1, abs=0.2)
+    assert_close(names["distance"], pairs_reference.energy(names["pool"], names["real"]), 1e-3)
+
+
 def test_isl_recipes():
     names = run_snippet("docs/isl.md")
-    # Every fake sample starts too wide.
-    for gradient in (names["gradient"], names["dual_gradient"]):
-        assert np.sum(gradient * names["pool"]) > 0
-    assert names["spread_gradient"] > 0 and names["result"].p_value < 1e-6
+    assert np.sum(names["dual_gradient"] * names["pool"]) > 0
     assert 1.5 * names["width"] == pytest.approx(1, abs=0.1) and names["num_fakes"] == 8
     assert names["step"]._cache_size() <= 3
-    assert names["tail_index"] == pytest.approx(1, abs=0.2)
     np.testing.assert_allclose(names["density"], names["norm"].pdf(names["x"]), atol=0.05)
 
 
@@ -76,6 +81,9 @@ def test_spectral_snippet(usual_promotion):
     assert names["outputs"].shape == (4, 5, 6, 6) and names["flax_outputs"].shape == (4, 8, 8, 5)
     assert names["lower"] < names["norm"] < names["upper"] and names["product"] > 0
 
+
+def test_recipe_for_old_checkpoints():
+    read_leaf = run_snippet("docs/spectral_methods.md")["read_leaf"]
     # A stack of two convolutions, with a uint32 seed for each, and then another leaf.
     saved, weight = io.BytesIO(), np.float32([[[[3]]], [[[4]]]])
     eqx.tree_serialise_leaves(saved, [weight, np.uint32([5, 6]), np.int32([7])])
@@ -84,29 +92,21 @@ def test_spectral_snippet(usual_promotion):
         return nn.SpectralNorm(eqx.nn.Conv1d(1, 1, 1, use_bias=False, key=key), key=key)
 
     like = eqx.filter_vmap(make)(jax.random.split(jax.random.key(0))), np.int32([0])
-    stack, last = eqx.tree_deserialise_leaves(
-        io.BytesIO(saved.getvalue()), like, names["read_leaf"]
-    )
+    stack, last = eqx.tree_deserialise_leaves(io.BytesIO(saved.getvalue()), like, read_leaf)
     assert np.array_equal(stack.layer.weight, weight) and last == 7
 
 
-def test_cross_entropy_snippet():
-    assert run_snippet("docs/cross_entropy.md")["value"] == pytest.approx(np.log(1000))
-
-
-def test_pairs_snippet():
-    names = run_snippet("docs/pairs.md")
+def test_embeddings_snippet():
+    names = run_snippet("docs/embeddings.md")
     unpadded = (names["unit"](names[x][:90]) for x in ("images", "captions"))
     assert_close(names["value"], pairs_reference.clip(*unpadded, 10.0))
     assert not np.any(names["gradients"][0][90:]) and names["simclr"] < 1
-    assert_close(
-        names["distance"], pairs_reference.energy(names["fake"] - 1e6, names["real"] - 1e6)
-    )
 
 
-def test_crps_snippet():
-    """That of a standard normal forecast, half a deviation off, is 0.331."""
-    assert run_snippet("docs/losses.md")["score"] == pytest.approx(0.331, abs=0.01)
+def test_forecast_recipes():
+    """The CRPS of a standard normal forecast, half a deviation off, is 0.331."""
+    names = run_snippet("docs/forecasts.md")
+    assert names["score"] == pytest.approx(0.331, abs=0.01) and names["spread_gradient"] > 0
 
 
 def test_heads_snippet():
