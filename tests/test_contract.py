@@ -353,7 +353,7 @@ def test_export_with_a_symbolic_batch(name):
         ("sigmoid_binary_cross_entropy", "positive_weight", 3.0, -1.0),
         ("sigmoid_focal_loss", "gamma", 1.5, -1.0),
         ("sigmoid_focal_loss", "alpha", 0.25, 1.5),
-        ("softmax_focal_loss", "gamma", 1.5, -1.0),
+        ("softmax_focal_loss", "gamma", 1.5, np.inf),
         ("quantile_loss", "quantile", 0.9, 1.5),
         ("binary_cross_entropy", "log_floor", -0.5, 100.0),
         ("cross_entropy", "log_floor", -1.0, 100.0),

@@ -41,6 +41,22 @@ def gaussian_of_variances(variances, errors, **options):
     return g.gaussian_nll_loss(errors, 0, variances, **options)
 
 
+def percentage_of_targets(targets, predictions):
+    return g.absolute_percentage_error(predictions, targets)
+
+
+def derivative_of(loss):
+    @functools.wraps(loss)
+    def derivative(x, *args, **options):
+        return jax.grad(loss)(x, *args, **options)
+
+    return derivative
+
+
+def focal_slope_of_gamma(gamma, logit):
+    return jax.grad(g.softmax_focal_loss)(jnp.array([logit, 0.0]), 0, gamma=gamma)[0]
+
+
 def ctc(logits, labels, frame_pads=(0,)):
     return g.ctc_loss(logits[None], np.array([frame_pads]), labels[None], np.zeros((1, 1)))
 
@@ -68,6 +84,8 @@ CASES = [
         g.poisson_nll_loss, [INF, -INF, 0], [20, 20, INF], full=True, gives=(INF, [INF, -20, -INF])
     ),
     case(g.poisson_nll_loss, [100, 0], 2, weights=[0, 1], gives=(1, [0, -1])),
+    case(g.poisson_nll_loss, 200, INF, gives=(-INF, -INF)),
+    case(g.poisson_nll_loss, [INF] * 25, INF, gives=(NAN, [NAN] * 25)),
     case(gaussian_of_variances, [0, -0.0, INF], 1, gives=(INF, [-INF, -INF, 0])),
     case(gaussian_of_variances, 0, 0, gives=(-INF, INF)),
     case(gaussian_of_variances, [0, 1e-30, 1], 1, weights=[0, 0, 2], gives=(1, [0, 0, 0])),
@@ -133,6 +151,12 @@ CASES = [
     case(g.binary_cross_entropy, 0, 1, dtype=jnp.float8_e4m3fn, gives=(100, -64)),
     case(g.binary_cross_entropy, 0, 1, dtype=jnp.float8_e5m2, gives=(100, -(2**14))),
     # Cancellation.
+    case(focal_slope_of_gamma, 2, -20.0, gives=(-1, -19 * E20)),
+    case(derivative_of(gaussian_of_variances), 1e-19, 0, gives=(5e18, -5e37)),
+    case(percentage_of_targets, 20, 3e38, gives=(INF, -7.5e37)),
+    case(derivative_of(percentage_of_targets), 1e-19, 0.0, gives=(0, 0)),
+    case(derivative_of(percentage_of_targets), 1e19, 2e18, gives=(2e-18, -4e-37)),
+    case(derivative_of(percentage_of_targets), -1e-19, 1e-30, gives=(1e10, 2e29)),
     case(g.softmax_focal_loss, [0, -20], 0, gamma=1, gives=(E20**2, [-2 * E20**2, 2 * E20**2])),
     case(g.mean_squared_error, [1, 2], 0, weights=[2, -1], gives=(-2, [4, -4])),
     case(g.mean_squared_error, [1, 2], 0, weights=[4, -1], gives=(0, [8 / 3, -4 / 3])),
@@ -339,6 +363,8 @@ def test_options_and_vectors_that_fit_either_axis_warn():
     x, labels = np.ones((4, 4, 3), np.float32), np.zeros((4, 4), int)
     with pytest.warns(g.BroadcastWarning, match="`z_loss`"):
         integer_ce(x, labels, z_loss=np.ones(4))
+    with pytest.raises(ValueError, match=r"`gamma`.*\(4, 1\) or \(1, 4\)"):
+        g.softmax_focal_loss(x, labels, gamma=np.ones(4))
     with pytest.warns(g.BroadcastWarning, match=r"\(4, 1, 3\)"):
         g.cosine_similarity(x, x[0])
 

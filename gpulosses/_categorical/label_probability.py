@@ -16,7 +16,7 @@ from gpulosses._core.axes import Axis, RowReducer, as_class_weights, labelled_ro
 from gpulosses._core.compat import custom_jvp
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.explanation import record
-from gpulosses._core.jit import NON_NEGATIVE, compiled
+from gpulosses._core.jit import NON_NEGATIVE, Range, compiled
 from gpulosses._core.numerics import ROUNDED_ONE, nan_where, safe_mul, zero_where_infinite
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
 from gpulosses._core.sharding import gathered, look_up, partitioned_by_xla, spec_of
@@ -24,6 +24,7 @@ from gpulosses._cross_entropy.head import CrossEntropyHead
 from gpulosses._cross_entropy.reference import Options
 
 Labels = Int[Array, "*rows"]
+_EXPONENT = Range("0 or more, and finite", lambda x: (x >= 0) & (x < math.inf))
 
 
 @compiled(class_weights=NON_NEGATIVE)
@@ -84,7 +85,7 @@ def nll_loss(
     return reducer.reduce(0 - nan_where(log_p, bad | ~(log_p <= math.log(ROUNDED_ONE))))
 
 
-@compiled(gamma=NON_NEGATIVE, class_weights=NON_NEGATIVE)
+@compiled(gamma=_EXPONENT, class_weights=NON_NEGATIVE)
 def softmax_focal_loss(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -108,8 +109,8 @@ def softmax_focal_loss(
         logits: unnormalised log-probabilities, with the classes on `axis`.
         labels: class indices, in that shape without `axis`. One outside the classes gives NaN,
             unless it is masked.
-        gamma: the exponent, 0 or more. It broadcasts to the unreduced losses. With 0, the loss is
-            `softmax_cross_entropy_with_integer_labels`.
+        gamma: the exponent, finite and 0 or more. It broadcasts to the unreduced losses. With 0,
+            the loss is `softmax_cross_entropy_with_integer_labels`.
         axis: the axis or axes of the classes. `None` means all.
         ignore_index: masks the examples that have this label.
         class_weights: the paper's alpha, of shape `(classes,)`, 0 or more. The label's weight
@@ -146,7 +147,10 @@ def softmax_focal_loss(
     targets = labels, Options(smoothing=None, z_loss=None)
     inputs = RowInputs(targets, nan_where(reducer.ones, bad), reducer.kept_or_all())
     nll = scaled_losses(CrossEntropyHead(implementation), rows, inputs, None, store_as=None)
-    return reducer.reduce(_focal(nll, fit_like(nll, "gamma", gamma)))
+    exponents = fit_like(nll, "gamma", gamma)
+    with broadcasts.refused():
+        broadcasts.warn_if_ambiguous("gamma", jnp.shape(gamma), nll.shape)
+    return reducer.reduce(_focal(nll, exponents))
 
 
 def _rows(
@@ -195,23 +199,32 @@ def _nll_over_p_wrong(nll: PerRow) -> PerRow:
     return jnp.where(nll == 0, 1, zero_where_infinite(nll) / jnp.where(nll == 0, 1, _p_wrong(nll)))
 
 
+def _log_p_wrong(nll: PerRow) -> PerRow:
+    """At 0 it gives 0, as every use multiplies it by a power of `1 - p`."""
+    # Each logarithm gets a harmless argument where the other is the precise one.
+    is_likely = nll < math.log(2)
+    near_one = jnp.log1p(-jnp.where(is_likely, 0, jnp.exp(-nll)))
+    return near_one + jnp.log(jnp.where(is_likely & (nll != 0), _p_wrong(nll), 1))
+
+
 def _focal_second_derivative(nll: PerRow, gamma: PerRow) -> PerRow:
     # At 0 this may be infinite, but is then multiplied by the gradient of `nll`, which is 0.
     p, p_wrong = jnp.exp(-nll), jnp.where(nll == 0, 1, _p_wrong(nll))
     return gamma * p_wrong ** (gamma - 1) * p * (2 + (gamma * p - 1) * _nll_over_p_wrong(nll))
 
 
-@with_derivatives(_focal_second_derivative)
+def _mixed_derivative(nll: PerRow, gamma: PerRow) -> PerRow:
+    from_factor = _p_wrong(nll) ** gamma * jnp.exp(-nll) * _nll_over_p_wrong(nll)
+    return _log_p_wrong(nll) * _focal_derivative(nll, gamma) + from_factor
+
+
+@with_derivatives(_focal_second_derivative, _mixed_derivative)
 def _focal_derivative(nll: PerRow, gamma: PerRow) -> PerRow:
     return _p_wrong(nll) ** gamma * (1 + gamma * jnp.exp(-nll) * _nll_over_p_wrong(nll))
 
 
 def _gamma_derivative(nll: PerRow, gamma: PerRow) -> PerRow:
-    # Each logarithm gets a harmless argument where the other is the precise one.
-    is_likely = nll < math.log(2)
-    near_one = jnp.log1p(-jnp.where(is_likely, 0, jnp.exp(-nll)))
-    near_zero = jnp.log(jnp.where(is_likely & (nll != 0), _p_wrong(nll), 1))
-    return safe_mul(near_one + near_zero, _focal(nll, gamma))
+    return safe_mul(_log_p_wrong(nll), _focal(nll, gamma))
 
 
 @with_derivatives(_focal_derivative, _gamma_derivative)

@@ -139,6 +139,8 @@ def _rate_minus(x: Array, y: Array, factor: Array) -> Array:
     log_max, ones = math.log(jnp.finfo(x.dtype).max), jnp.ones_like(x)
     is_huge = x > log_max - _LOG_HEADROOM
     rate = jnp.exp(jnp.where(is_huge, x - _LOG_HEADROOM, x))
+    # An infinite count outweighs a rate that has only overflowed. An infinite rate has no limit.
+    rate = jnp.where(is_huge & jnp.isinf(y), nan_where(ones, jnp.isinf(x)), rate)
     y = jnp.where((factor == 0) & jnp.isinf(y), 0, y)
     y *= jnp.where(is_huge, math.exp(-_LOG_HEADROOM), ones)
     # Beyond the cap the rate is infinite, and a finite product keeps the difference from NaN.
@@ -213,6 +215,14 @@ def _unless_dominated(variance: Array, error: Array) -> Array:
     return jnp.where((variance == 0) & (error != 0), 1, variance)
 
 
+def _second_variance_derivative(x: Array, y: Array, variance: Array) -> Array:
+    d_mean, size = _mean_derivative(x, y, variance), jnp.abs(variance)
+    return (d_mean * d_mean - 0.5 / _unless_dominated(size, d_mean)) / size
+
+
+@with_derivatives(
+    _mixed_derivative, lambda *args: -_mixed_derivative(*args), _second_variance_derivative
+)
 def _variance_derivative(x: Array, y: Array, variance: Array) -> Array:
     d_mean = _mean_derivative(x, y, variance)
     return 0.5 / jnp.abs(_unless_dominated(variance, d_mean)) - (d_mean / 2) * d_mean

@@ -146,16 +146,29 @@ def _error_sign(x: Array, y: Array) -> Array:
     return jnp.sign(x - y)
 
 
+def _over_minus_target(numerator: Array, x: Array, y: Array) -> Array:
+    """`numerator / -y`. The select keeps XLA from merging it with an earlier division."""
+    return _over_size(jnp.where(y < 0, numerator, -numerator), x, y)
+
+
+def _mixed_percentage_derivative(x: Array, y: Array) -> Array:
+    return _over_minus_target(_percentage_derivative(x, y), x, y)
+
+
+@with_derivatives(lambda x, _: jnp.zeros_like(x), _mixed_percentage_derivative)
 def _percentage_derivative(x: Array, y: Array) -> Array:
     return _over_size(100 * _error_sign(x, y), x, y)
 
 
+@with_derivatives(
+    _mixed_percentage_derivative,
+    lambda x, y: 2 * _over_minus_target(_percentage_target_derivative(x, y), x, y),
+)
 def _percentage_target_derivative(x: Array, y: Array) -> Array:
     """`∓100 x / y²`, in an order in which no step overflows or is flushed to 0."""
     is_small, sign = jnp.abs(x) < 1, _error_sign(x, y)
     ratio = _over_size(jnp.where(is_small, 100 * x, x), x, y)
-    percentage = jnp.where(is_small, ratio, 100 * ratio)
-    return _over_size(jnp.where(y < 0, sign, -sign) * percentage, x, y)
+    return ratio * _over_minus_target(jnp.where(is_small, sign, 100 * sign), x, y)
 
 
 @with_derivatives(_percentage_derivative, _percentage_target_derivative)
