@@ -27,7 +27,8 @@ class Contender:
         xla_flags: what it needs in order to compile.
         start: for a whole training step in JAX, makes the first state: the model and all else that
             a step updates. `loss` is then the step, from the state and the inputs to a loss and the
-            next state. Only the first step's loss is compared with the other contenders'.
+            next state. The first step's loss and Adam's first moments, which are then a multiple
+            of the gradient, are compared with the other contenders'.
     """
 
     name: str

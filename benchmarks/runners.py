@@ -13,6 +13,8 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
 
 from benchmarks.case import Contender
 
@@ -39,6 +41,9 @@ class _Jax:
 
     def wait(self, result: Any) -> None:
         jax.block_until_ready(result)
+
+    def to_compare(self, result: Any) -> list[Any]:
+        return jax.tree.leaves(result)
 
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array, np.float32)
@@ -78,6 +83,10 @@ class _JaxStep(_Jax):
         value, self._state = self._compiled(self._state, *inputs)
         return value
 
+    def to_compare(self, result: Any) -> list[Any]:
+        moments = optax.tree_utils.tree_get_all_with_path(self._state, "mu")
+        return [result, *(ravel_pytree(moment)[0] for _, moment in moments)]
+
     def memory(self) -> dict[str, int | None]:
         plan = self._compiled.memory_analysis()
         results = plan.output_size_in_bytes - plan.alias_size_in_bytes
@@ -114,6 +123,9 @@ class _Torch:
         if self._on_gpu:
             self._torch.cuda.synchronize()
 
+    def to_compare(self, result: Any) -> list[Any]:
+        return jax.tree.leaves(result)
+
     def to_numpy(self, array: Any) -> np.ndarray:
         return array.detach().float().cpu().numpy()
 
@@ -148,9 +160,10 @@ class Runner:
         self._framework = frameworks[contender.framework](contender, inputs)
         start = time.perf_counter()
         self._framework.compile()
-        arrays = jax.tree.leaves(self._run(1))
+        result = self._run(1)
         self._compile_seconds = time.perf_counter() - start
-        # To compare with other contenders'. From the first call, as Liger overwrites its input.
+        # From the first call, as Liger overwrites its input.
+        arrays = self._framework.to_compare(result)
         self.outputs = [self._framework.to_numpy(x.reshape(-1)[:_COMPARED_ENTRIES]) for x in arrays]
 
     def measure(self, seconds_per_repeat: float = _SECONDS_PER_REPEAT) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from benchmarks.case import OURS, Case, Contender
 TITLE = "Training steps"
 _ADAM = optax.adam(1e-3)
 _LIBRARIES = {OURS: gpulosses, "plain JAX": plain}
+_SMALL_BLOCKS = f"{OURS}, 8 blocks"
 _NUM_IMAGES, _TOLERANCE = 4500, 0.01
 
 
@@ -35,7 +36,7 @@ def _case(name: str, make_inputs: Any, *contenders: Contender) -> Case:
 
 
 def _contender(name: str, step: Any, start: Any, is_yardstick: bool = False) -> Contender:
-    is_peer = name != OURS and not is_yardstick
+    is_peer = not name.startswith(OURS) and not is_yardstick
     return Contender(name, "jax", step, is_peer=is_peer, is_rough=is_yardstick, start=start)
 
 
@@ -142,11 +143,11 @@ def _gan_step(count: int, name: str, state: Any, data: Any) -> Any:
 
 def _language_model(count: int, vocabulary: int) -> Case:
     start = functools.partial(_start_language_model, vocabulary)
-    steps = {name: functools.partial(_language_model_step, name) for name in (OURS, "optax")}
+    names = OURS, _SMALL_BLOCKS, "optax"
     return _case(
         f"Language model, {vocabulary} words, batch {count}",
         functools.partial(_windows, count, vocabulary),
-        *(_contender(name, step, start) for name, step in steps.items()),
+        *(_contender(x, functools.partial(_language_model_step, x), start) for x in names),
     )
 
 
@@ -167,6 +168,7 @@ def _start_language_model(vocabulary: int) -> Any:
 def _language_model_step(name: str, state: Any, windows: Any) -> Any:
     from examples.language_model import objective, with_gpulosses, with_optax
 
-    loss = with_gpulosses if name == OURS else with_optax
+    by_default = functools.partial(gpulosses.linear_softmax_cross_entropy, reduction="mean")
+    loss = {OURS: by_default, _SMALL_BLOCKS: with_gpulosses, "optax": with_optax}[name]
     (value, _), state = _descend(lambda model: (objective(model, windows, loss), None), *state)
     return value, state

@@ -47,7 +47,7 @@ def with_optax(features: Array, kernel: Array, labels: Array) -> Array:
 
 
 def with_gpulosses(features: Array, kernel: Array, labels: Array) -> Array:
-    # The default block is sized for large models, and would hold this one's whole batch.
+    # The default block is sized for large models, and may hold this one's whole batch.
     block_size = max(len(labels) // 8, 1)
     return gpulosses.linear_softmax_cross_entropy(
         features, kernel, labels, reduction="mean", block_size=block_size

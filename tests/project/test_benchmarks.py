@@ -114,7 +114,8 @@ def test_training_steps_agree_and_count_the_optimisers_memory(tmp_path, usual_pr
     compiled = [runners.Runner(inputs, contender) for contender in case.contenders]
     outcomes = [(runner.measure(0), runner.outputs) for runner in compiled]
     run = results.record(entries, outcomes, 1, tmp_path / "run.json")
-    assert [row["agrees"] for row in run["rows"]] == [True, True]
+    assert [row["agrees"] for row in run["rows"]] == [True, True, True]
+    assert all(runner.outputs[1].size > 1000 for runner in compiled)  # The gradient is compared.
     assert "Peak MiB" in results.table(run)
     # The state is donated, so it counts once.
     state_bytes = sum(x.nbytes for x in jax.tree.leaves(case.contenders[0].start()))
