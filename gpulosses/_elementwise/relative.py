@@ -160,10 +160,11 @@ def _percentage_derivative(x: Array, y: Array) -> Array:
     return _over_size(100 * _error_sign(x, y), x, y)
 
 
-@with_derivatives(
-    _mixed_percentage_derivative,
-    lambda x, y: 2 * _over_minus_target(_percentage_target_derivative(x, y), x, y),
-)
+def _second_target_derivative(x: Array, y: Array) -> Array:
+    return 2 * _over_minus_target(_percentage_target_derivative(x, y), x, y)
+
+
+@with_derivatives(_mixed_percentage_derivative, _second_target_derivative)
 def _percentage_target_derivative(x: Array, y: Array) -> Array:
     """`∓100 x / y²`, in an order in which no step overflows or is flushed to 0."""
     is_small, sign = jnp.abs(x) < 1, _error_sign(x, y)

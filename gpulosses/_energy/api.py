@@ -36,7 +36,7 @@ def energy_distance(
     It is `2 E|x - y| - E|x - x'| - E|y - y'|`, for fakes x, real samples y and the Euclidean
     length. No sample is paired with itself, so the estimate is unbiased: for two samples of one
     distribution it is 0 on average, and can be negative. A pair of coincident points has gradient
-    0. The error is within 1e-6 of the mean distance, even far from the origin.
+    0. The error is within 4e-6 of the mean distance, even far from the origin.
 
     Args:
         fake: the generated samples, of shape `(M, *event)`, with M at least 2.

@@ -52,7 +52,9 @@ def check(m, n, dim, implementation, kinds=slice(None)):
     for label, *samples in list(hazards(m, n, dim))[kinds]:
         samples = list(map(np.float32, samples))
         (value, gradient), (expected, mean, true_gradient) = step(*samples), truth(*samples)
-        assert abs(float(value) - expected) < 1e-6 * mean, label
+        # An outlier's distances are all equal, so their rounding errors do not average out.
+        tolerance = 4e-6 if label == "an outlier" else 1e-6
+        assert abs(float(value) - expected) < tolerance * mean, label
         assert_close(gradient, true_gradient, 3e-5, label)
     return step, samples
 
