@@ -106,37 +106,34 @@ def test_a_compilation_is_noticed():
 
 
 def check_transforms(entry, loss, reference, forward_loss):
+    """Compiling is most of the time, so each program nests several transforms."""
     ours, x = of_one_vector(entry, loss)
     forward, _ = of_one_vector(entry, forward_loss)
     x = np.asarray(x)
     points, direction = np.stack([x, 0.875 * x]), np.cos(np.arange(len(x), dtype=x.dtype))
 
-    def plainly(points, direction):
-        wide = dataclasses.replace(entry, args=cast(entry, np.float64))
-        function, _ = of_one_vector(wide, reference)
-        values, gradients = jax.vmap(jax.value_and_grad(function))(points)
-        hessian = jax.hessian(function)(points[0])
-        return values, gradients, hessian, hessian @ direction, gradients @ direction
+    def forward_over_reverse(function, points, direction):
+        return jax.vmap(lambda x: jax.jvp(jax.value_and_grad(function), (x,), (direction,)))(points)
 
-    values, gradients, hessian, curvature, derivatives = exactly(plainly, points, direction)
+    def plainly(*args):
+        wide = dataclasses.replace(entry, args=cast(entry, np.float64))
+        return forward_over_reverse(of_one_vector(wide, reference)[0], *args)
+
+    def reverse_over_reverse(xs):
+        def slope(xs):
+            gradients = jax.grad(lambda xs: jax.vmap(jax.checkpoint(in_a_scan(ours)))(xs).sum())(xs)
+            return jnp.sum(gradients @ direction), gradients
+
+        return jax.grad(slope, has_aux=True)(xs)
+
+    (_, gradients), (_, curvatures) = truth = exactly(plainly, points, direction)
     transforms = {
-        "vmap of grad of jit": (
-            jax.vmap(jax.value_and_grad(jax.jit(ours))),
-            (values, gradients),
+        "vmap of jvp of grad of scan of jit": (
+            lambda xs: forward_over_reverse(in_a_scan(jax.jit(ours)), xs, direction),
+            truth,
         ),
-        "grad of vmap of checkpoint": (
-            jax.grad(lambda xs: jax.vmap(jax.checkpoint(ours))(xs).sum()),
-            gradients,
-        ),
-        "hessian of scan": (lambda xs: jax.hessian(in_a_scan(ours))(xs[0]), hessian),
-        "grad of grad of scan": (
-            lambda xs: jax.grad(lambda x: jax.grad(in_a_scan(ours))(x) @ direction)(xs[0]),
-            curvature,
-        ),
-        "vmap of jvp": (
-            jax.vmap(lambda x: jax.jvp(forward, (x,), (direction,))),
-            (values, derivatives),
-        ),
+        "grad of grad of vmap of checkpoint": (reverse_over_reverse, (curvatures, gradients)),
+        "jacfwd": (lambda xs: jax.jacfwd(forward)(xs[0]), gradients[0]),
     }
     for label, (transform, expected) in transforms.items():
         assert_close(jax.jit(transform)(points), expected, 3e-5, label)
@@ -147,6 +144,19 @@ def test_transforms_match_float64(name):
     entry = LOSSES[name]
     options = {"implementation": "xla"} if name.startswith(REVERSE_ONLY) else {}
     check_transforms(entry, entry.loss, entry.reference, functools.partial(entry.loss, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", catalogue.where(lambda entry: len(entry.floats) > 1))
+def test_second_derivatives_trace_when_only_the_last_argument_is_batched(name):
+    entry = LOSSES[name]
+    position = entry.floats[-1]
+
+    def loss(x):
+        return as_scalar(entry.loss)(*entry.args[:position], x, *entry.args[position + 1 :])
+
+    gradients, stack = jax.grad(lambda x: jax.vmap(loss)(x).sum()), entry.args[position][None]
+    assert jax.eval_shape(jax.grad(lambda x: gradients(x).sum()), stack).shape == stack.shape
 
 
 @kernels.on_gpu
@@ -380,6 +390,8 @@ def test_numeric_option_can_be_traced_and_is_checked(name, option, value, bad):
     assert np.isnan(traced(bad)).all()
     difference = (traced(value + 0.005)[0] - traced(value - 0.005)[0]) / 0.01
     assert_close(traced(value), (loss(value), difference), 5e-3)
+    slopes = jax.grad(lambda values: jax.vmap(loss)(values).sum())
+    assert jax.eval_shape(jax.grad(lambda x: slopes(x).sum()), np.float32([value])).shape == (1,)
 
 
 def test_host_data_beside_device_arrays():

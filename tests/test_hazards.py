@@ -332,6 +332,14 @@ def test_a_weight_of_0_keeps_the_finite_derivatives_of_an_unbounded_loss():
     assert jax.jit(jax.grad(gradient))(0.0) == pytest.approx(-2)
 
 
+@pytest.mark.parametrize("loss", [g.binary_cross_entropy, g.cross_entropy])
+def test_vmap_over_the_gradient_floor(loss):
+    def total(p):
+        return jax.vmap(lambda x: loss(p, [1], gradient_floor=x))(np.float32([0.1, 0.5])).sum()
+
+    assert jax.grad(total)(np.float32([0])) == pytest.approx(-12)
+
+
 def test_a_masked_variance_makes_no_nan_inside():
     loss = functools.partial(gaussian_of_variances, errors=1.0, where=[True, False])
     assert_no_nan_inside(loss, np.float32([1, 0]))

@@ -11,7 +11,7 @@ from gpulosses._categorical.soft_rows import SoftLabelLoss
 from gpulosses._categorical.softmax import expectation_terms
 from gpulosses._categorical.terms import reduce_terms
 from gpulosses._core.arguments import as_floats, bad_in_mask, fit_like, fit_to, gradient_floor_for
-from gpulosses._core.autodiff import with_derivatives
+from gpulosses._core.autodiff import batched_with, with_derivatives
 from gpulosses._core.axes import (
     Axis,
     RowReducer,
@@ -340,5 +340,5 @@ def smooth_labels(
 
 
 @with_derivatives(lambda p, _, floor: 1 / jnp.maximum(p, floor))
-def _clamped_log(p: Array, log_floor: Array, _: Array) -> Array:
-    return jnp.maximum(jnp.log(p), log_floor)
+def _clamped_log(p: Array, log_floor: Array, gradient_floor: Array) -> Array:
+    return batched_with(gradient_floor, jnp.maximum(jnp.log(p), log_floor))

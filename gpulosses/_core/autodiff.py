@@ -177,6 +177,14 @@ def straight_through(x: Array, value: Array) -> Array:
 straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
 
 
+def batched_with(x: Array, value: Array) -> Array:
+    """`value`, in a form that `vmap` batches wherever it batches x. XLA removes it.
+
+    JAX fails to differentiate a custom function whose tangent is batched and whose value is not.
+    """
+    return jnp.where(x > 0, value, value)
+
+
 def perturbed(tangents: Any) -> dict[int, Array]:
     """By position, the tangents of those arguments that are being differentiated.
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.arguments import gradient_floor_for
-from gpulosses._core.autodiff import with_derivatives
+from gpulosses._core.autodiff import batched_with, with_derivatives
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.jit import NEGATIVE, POSITIVE, compiled
 from gpulosses._core.numerics import ROUNDED_ONE, log1p_fraction, nan_where
@@ -57,6 +57,8 @@ def binary_cross_entropy(
         0.693 100.000
     """
     inputs = {"probabilities": probabilities, "labels": labels}
+    if gradient_floor is not None:  # The value does not depend on it, but the derivative does.
+        log_floor = batched_with(jnp.max(gradient_floor), jnp.asarray(log_floor))
     floor = gradient_floor_for(probabilities, gradient_floor)
     floors = {"log_floor": log_floor, "gradient_floor": floor}
     aggregation = Aggregation(where, weights, reduction, axis_name)
@@ -106,7 +108,7 @@ def _derivative(p: Array, y: Array, _: Array, floor: Array) -> Array:
 @with_derivatives(_mixed_derivative, lambda p, y, *_: jnp.zeros_like(y))
 def _label_derivative(p: Array, y: Array, log_floor: Array, _: Array) -> Array:
     low, high = _clamped_logs(p, log_floor)
-    return jnp.where(p < 0.5, high - low, low - high)
+    return batched_with(y, jnp.where(p < 0.5, high - low, low - high))
 
 
 def _floor_derivative(p: Array, y: Array, log_floor: Array, _: Array) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gpulosses._core.autodiff import add_up, perturbed, straight_through
+from gpulosses._core.autodiff import batched_with, add_up, perturbed, straight_through
 from gpulosses._core.compat import custom_jvp
 from gpulosses._core.fusion import recomputed
 from gpulosses._core.numerics import divide_or_zero, row_sum
@@ -32,7 +32,7 @@ def normalize(x: Vectors) -> Vectors:
 def divide(x: Array, divisor: Array) -> Array:
     """`x / divisor`. JAX's derivative squares the divisor, which can overflow or underflow."""
     fixed = lax.stop_gradient(divisor)
-    return x / fixed / straight_through(divisor / fixed, jnp.ones_like(fixed))
+    return x / fixed / straight_through(divisor / fixed, batched_with(fixed, jnp.ones_like(fixed)))
 
 
 def similarity_and_distance(
