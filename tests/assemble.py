@@ -1,15 +1,15 @@
-"""`python -m tests.assemble [regex]` compiles the kernels for cards that need not be here.
+"""Compiles the kernels for cards that need not be here.
 
 Lowering accepts an instruction that a card lacks, and only ptxas rejects it. This also compiles
 sharded steps for four cards. It needs `pip install jax-cuda13-plugin nvidia-cuda-nvcc`, the first
 in the version of jax, and is a program of its own because that plugin must not look for a GPU.
 """
 
+import argparse
 import functools
 import importlib.resources
 import os
 import re
-import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
@@ -105,19 +105,33 @@ def check_slices_are_copied():
     assert "mosaic_gpu" in text and "dynamic_slice_fusion" not in text
 
 
-def report(card, pattern):
+def report(card, pattern, is_sample):
     if card == kernels.H100:
         check_padded_sums()
         check_slices_are_copied()
-    for case in CASES:
-        if re.search(pattern, case.name):
-            cells = [on_one_card(case, card)]
-            if card == kernels.H100:
-                cells += [f"{x.name} mesh {on_four_cards(case, x)}" for x in meshes.AXIS_TYPES]
+    others = [other for other in kernels.CARDS if other != kernels.H100]
+    for index, case in enumerate(CASES):
+        if not re.search(pattern, case.name):
+            continue
+        is_built, axis_types = True, meshes.AXIS_TYPES
+        if is_sample:
+            is_built, axis_types = card == others[index % len(others)], [axis_types[index % 2]]
+        cells = [on_one_card(case, card)] if is_built else []
+        if card == kernels.H100:
+            cells += [f"{x.name} mesh {on_four_cards(case, x)}" for x in axis_types]
+        if cells:
             print(f"{card.device_kind}, {case.name}: {', '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m tests.assemble", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regex for the kernels' names")
+    parser.add_argument(
+        "--sample", action="store_true", help="give each kernel one mesh and one other card"
+    )
+    args = parser.parse_args()
+    of_card = functools.partial(report, pattern=args.pattern, is_sample=args.sample)
+    cards = sorted(kernels.CARDS, key=lambda card: card != kernels.H100)  # It takes longest.
     # Mosaic keeps the first architecture that it assembles for, so each card gets a new process.
     with ProcessPoolExecutor(2, max_tasks_per_child=1) as pool:
-        list(pool.map(functools.partial(report, pattern="".join(sys.argv[1:])), kernels.CARDS))
+        list(pool.map(of_card, cards))

@@ -320,10 +320,13 @@ ONE_OF_EACH_KIND = (
     *("softmax_cross_entropy_with_integer_labels", "linear_softmax_cross_entropy", "ctc_loss"),
     *("sliced_invariant_statistical_loss", "pooled_invariant_statistical_loss", "spectral_norm"),
 )
-every_loss_and_some_across_versions = pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.across_versions] * (name in ONE_OF_EACH_KIND))
-        for name in LOSSES
-    ],
-)
+
+
+def every_loss_marked(others=()):
+    """One of each kind runs across versions, and the others get the given marks."""
+    marks = {name: pytest.mark.across_versions for name in ONE_OF_EACH_KIND}
+    cases = [pytest.param(name, marks=marks.get(name, others)) for name in LOSSES]
+    return pytest.mark.parametrize("name", cases)
+
+
+every_loss_and_some_across_versions = every_loss_marked()

@@ -5,6 +5,10 @@ import pytest
 repeats_one_label = pytest.mark.filterwarnings("ignore:`labels` has shape ()")
 
 
+def slow_except(cases, *quick):
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in cases]
+
+
 def in_float64(function, *args):
     with jax.enable_x64():
         args = jax.tree.map(_widen, args)

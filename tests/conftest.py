@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -20,6 +21,26 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-kernels", action="store_true", help="fail where a kernel test would be skipped"
     )
+
+
+def _with_a_large_frame(function):
+    return function()
+
+
+# CPython keeps frames in 16 KiB chunks, and asks the system for one whenever a call crosses an
+# edge, as JAX's deep stacks do all the time. A huge frame gets a chunk with room for all above it.
+_with_a_large_frame.__code__ = _with_a_large_frame.__code__.replace(co_stacksize=2**17)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    pyfuncitem.obj = lambda **arguments: _with_a_large_frame(lambda: test(**arguments))
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
+        gc.freeze()  # What survives is mostly JAX's caches, which need not be searched again.
 
 
 @pytest.fixture

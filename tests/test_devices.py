@@ -70,7 +70,7 @@ def on_each_device(loss, specs, mesh=None, axis_name="batch", **options):
     return jax.shard_map(loss, mesh=mesh, in_specs=tuple(specs), out_specs=P(), **options)
 
 
-@catalogue.every_loss_and_some_across_versions
+@catalogue.every_loss_marked(others=pytest.mark.slow)
 def test_sharded_batch_gives_the_loss_of_one_device(name):
     loss, args, specs = problem(name)
     expected = jax.jit(with_gradients(loss, args))(*args)
@@ -152,6 +152,7 @@ def shards_that_differ():
 
 
 @pytest.mark.parametrize("function", [sliced, pooled])
+@pytest.mark.slow
 def test_isl_has_one_temperature_one_histogram_and_one_dither(function):
     loss, args = functools.partial(isl_with_everything, function), shards_that_differ()
     expected = jax.jit(jax.value_and_grad(loss, (0, 1)))(*args)
@@ -262,6 +263,7 @@ def test_loops_under_vmap_over_an_explicit_axis(name):
         assert_close(step(*put(mesh, [P("batch")] * len(stacks), stacks)), expected)
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gpulosses._core.autodiff import batched_with, add_up, perturbed, straight_through
+from gpulosses._core.autodiff import add_up, batched_with, perturbed, straight_through
 from gpulosses._core.compat import custom_jvp
 from gpulosses._core.fusion import recomputed
 from gpulosses._core.numerics import divide_or_zero, row_sum

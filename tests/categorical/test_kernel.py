@@ -14,8 +14,6 @@ from tests import kernels
 from tests.compare import assert_close, in_float64
 from tests.meshes import AXIS_TYPES, exchanged, mesh_of, put
 
-pytestmark = pytest.mark.across_versions
-
 INF, NAN = np.inf, np.nan
 
 

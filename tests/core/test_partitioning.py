@@ -19,7 +19,7 @@ from jax.sharding import AbstractMesh, AxisType
 import gpulosses
 from gpulosses._core import partitioning
 from tests import kernels
-from tests.compare import assert_close
+from tests.compare import assert_close, slow_except
 from tests.meshes import AXIS_TYPES, exchanged, mesh_of, put
 
 pytestmark = [pytest.mark.across_versions, pytest.mark.usefixtures("kernel_support")]
@@ -126,7 +126,7 @@ def gathers(compiled):
     return [size for kind, size in exchanged(compiled) if kind != "all-reduce"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_except(CASES, "entries", "classes", "vmap", "matrix rows"))
 def test_each_device_runs_the_kernel_on_its_shard(name):
     loss, shapes, specs, local = CASES[name]
     args = [normal(*shape) + i for i, shape in enumerate(shapes)]
@@ -158,6 +158,7 @@ def test_each_device_runs_the_kernel_on_its_shard(name):
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
+@pytest.mark.slow
 def test_axes_that_are_uneven_or_must_be_whole(loss, shapes, spec, local):
     mesh, args = mesh_of(a=2, b=2), [normal(*shape) + i for i, shape in enumerate(shapes)]
 

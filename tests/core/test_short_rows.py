@@ -133,6 +133,7 @@ def test_dice_keeps_masked_pixels_out_of_its_derivatives(mosaic):
 
 
 @pytest.mark.parametrize("name", [*ROW_LOSSES, "dice_loss"])
+@pytest.mark.slow
 def test_other_arguments_may_be_sharded_where_the_first_is_not(name):
     x, y = normals(2, 8, 512, 8)
     y, kept = y.argmax(-1) if "integer" in name else np.asarray(probabilities(y)), x[..., :1] > 0

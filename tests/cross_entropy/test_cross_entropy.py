@@ -15,7 +15,7 @@ from tests import kernels
 from tests.compare import assert_close, in_a_scan, in_float64, repeats_one_label
 from tests.kernels import on_gpu
 
-pytestmark = [pytest.mark.across_versions, repeats_one_label]
+pytestmark = repeats_one_label
 
 
 def textbook(
@@ -82,6 +82,7 @@ def draw(num_rows, num_classes, dtype="float32"):
     ],
     ids=str,
 )
+@pytest.mark.across_versions
 def test_every_option_matches_float64(shape, dtype, reduction, backend):
     def loss(logits, labels, weights, smoothing, z_loss):
         options = {"label_smoothing": smoothing, "z_loss": z_loss, "implementation": backend}
@@ -298,6 +299,7 @@ def test_second_derivatives_of_long_rows():
     assert_close(jax.jit(functools.partial(curvature, ours))(*args), truth)
 
 
+@pytest.mark.across_versions
 def test_long_rows_on_two_devices():
     logits, labels, _ = draw(4, 4100)
     loss = functools.partial(cross_entropy, ignore_index=-100, reduction="sum")
@@ -326,6 +328,7 @@ def test_long_rows_on_two_devices():
         (10**6, {}, 0),
     ],
 )
+@pytest.mark.across_versions
 def test_which_sizes_take_the_kernel(size, options, count, kernel_support):
     logits, labels = jax.ShapeDtypeStruct((70_000, size), "bfloat16"), np.zeros(70_000, int)
     with jax.enable_x64():

@@ -1,5 +1,6 @@
 """CTC against optax's recursion in float64, and against a sum over every alignment."""
 
+import functools
 import itertools
 
 import jax
@@ -13,8 +14,8 @@ from tests import kernels
 from tests.compare import assert_close, in_float64
 
 
-@pytest.mark.parametrize("log_epsilon", [-1e5, -3.0])
-def test_every_result_and_gradient_matches_optax(log_epsilon, backend):
+@pytest.mark.slow
+def test_every_result_and_gradient_matches_optax(backend):
     """The frames are no multiple of a GPU loop's length, and one sequence has no label."""
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(4, 19, 4)).astype(np.float32), rng.choice([0, 1, 3], (4, 5))
@@ -33,10 +34,11 @@ def test_every_result_and_gradient_matches_optax(log_epsilon, backend):
 
         return jax.grad(total, (0, 1), has_aux=True)(logits, log_epsilon)
 
-    args = logits, np.float32(log_epsilon), labels
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        truth = in_float64(lambda *args: results(optax.losses, *args), *args)
-    assert_close(jax.jit(results, static_argnums=0)(gpulosses, *args), truth, 1e-5)
+    ours, theirs = (functools.partial(results, module) for module in (gpulosses, optax.losses))
+    for log_epsilon in np.float32([-1e5, -3]):
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            truth = in_float64(theirs, logits, log_epsilon, labels)
+        assert_close(jax.jit(ours)(logits, log_epsilon, labels), truth, 1e-5)
 
 
 def test_sum_over_every_alignment():

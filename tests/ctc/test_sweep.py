@@ -106,6 +106,7 @@ def test_finite_log_epsilon():
         np.testing.assert_allclose(ours, truth, 0, 2e-5)
 
 
+@pytest.mark.slow
 def test_long_sequences():
     """In another process: under the tests' XLA flags, a scan's time grows as its length squared."""
     command = [sys.executable, "-c", f"import {__name__} as sweep; sweep.check_long_sequences()"]

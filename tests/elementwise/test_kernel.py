@@ -15,8 +15,6 @@ from gpulosses._elementwise import apply
 from tests import kernels
 from tests.compare import assert_close, in_float64
 
-pytestmark = pytest.mark.across_versions
-
 OPTIONS = {
     "binary_cross_entropy": {"log_floor": -3.0},
     "sigmoid_binary_cross_entropy": {"positive_weight": 3.0},
@@ -85,6 +83,7 @@ def test_short_and_aligned_sizes(shape, mosaic):
     assert_close(bind("log_cosh", mosaic, "sum")(x), value, 1e-6)
 
 
+@pytest.mark.across_versions
 def test_transforms_of_large_inputs(every_size_is_large):
     def results(implementation, x, y):
         loss = bind("sigmoid_binary_cross_entropy", implementation)
@@ -109,6 +108,7 @@ def test_curvature_at_infinite_logits_of_large_inputs(every_size_is_large):
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.across_versions
 def test_large_inputs_on_two_devices(every_size_is_large):
     x, y, _ = draw((2, 9))
     mesh, loss = jax.make_mesh((2,), ("batch",)), bind("sigmoid_focal_loss", None, "sum")
@@ -140,6 +140,7 @@ def test_predictions_shared_between_devices(every_size_is_large):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.across_versions
 def test_kernel_lowers_under_a_mesh(axis_type, kernel_support):
     loss = bind("binary_cross_entropy", None)
     for size in 1, 2:
@@ -165,6 +166,7 @@ def test_mask_stops_bad_tangents(mosaic):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.across_versions
 def test_large_gradients_take_the_kernel(name, kernel_support):
     x, loss = jax.ShapeDtypeStruct((2**15, 2**12 + 1), jnp.bfloat16), bind(name, None)
     with jax.enable_x64():

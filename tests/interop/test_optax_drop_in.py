@@ -25,6 +25,7 @@ def test_takes_optax_arguments_in_optax_order(name):
 
 
 @pytest.mark.parametrize("third", range(3))
+@pytest.mark.slow
 def test_optax_own_tests_pass(third, tmp_path):
     """In another process, since they need JAX's default settings and patch optax."""
     here = Path(__file__).parent

@@ -23,6 +23,7 @@ def all_finite(tree):
 
 
 @both_kernels
+@pytest.mark.slow
 def test_infinite_fake_gives_the_limit(dim, backend):
     fake, real, directions = samples(4, 11, 3, dim)
     directions[0, 0] = 0

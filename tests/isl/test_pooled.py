@@ -42,6 +42,7 @@ def test_value_and_gradients(shape, backend):
     check(*samples(*shape), np.float32(0.3), implementation=backend)
 
 
+@pytest.mark.slow
 def test_kernels_on_several_chunks_of_tied_samples(mosaic, monkeypatch):
     monkeypatch.setattr("gpulosses._isl.kernels.laplace.SOURCES_PER_CHUNK", 512)
     fake, real, _ = samples(1024, 1100, 1, 1)
@@ -176,6 +177,7 @@ def test_dither_moves_the_real_samples():
     assert_close(ours, in_float64(jax.value_and_grad(truth), *args))
 
 
+@pytest.mark.slow
 def test_infinities_give_the_limit(backend):
     fake, real, directions = samples(130, 77, 5, 9)
     far = fake.copy(), real.copy()

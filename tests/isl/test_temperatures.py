@@ -23,12 +23,13 @@ def check_near_ties_count_as_ties(loss, fake, real):
         assert_close(nearly, tied, 0.15)
 
 
-@pytest.mark.parametrize("dry_share", [0.6, 0.9])
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [1, 9])
-def test_near_ties_in_the_paired_loss(dry_share, dim, implementation):
-    options = {"directions": np.eye(dim, dtype=np.float32)[:2], "implementation": implementation}
+def test_near_ties_in_the_paired_loss(dim, backend):
+    options = {"directions": np.eye(dim, dtype=np.float32)[:2], "implementation": backend}
     loss = functools.partial(gpulosses.sliced_invariant_statistical_loss, **options)
-    check_near_ties_count_as_ties(loss, rain(dry_share, 64, 2, dim), rain(dry_share, 64, dim))
+    for dry_share in 0.6, 0.9:
+        check_near_ties_count_as_ties(loss, rain(dry_share, 64, 2, dim), rain(dry_share, 64, dim))
 
 
 def test_near_ties_in_the_pooled_loss():

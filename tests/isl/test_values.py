@@ -54,6 +54,7 @@ def test_matches_float64(shape, histogram, temperature, backend):
 
 @pytest.mark.parametrize("histogram", ["exact", "rbf"])
 @pytest.mark.parametrize("num_fakes", [2, 16, 17, 66])
+@pytest.mark.slow
 def test_any_number_of_fakes(num_fakes, histogram):
     check_against_float64((21, num_fakes, 3, 5), None, None, histogram=histogram)
 
@@ -103,7 +104,7 @@ def test_uneven_blocks_of_directions(monkeypatch, dim, implementation):
     check_against_float64((11, 4, 7, dim), 0.3, implementation)
 
 
-@pytest.mark.across_versions
+@pytest.mark.slow
 def test_every_loop_of_a_large_problem(monkeypatch):
     """Blocks, fakes, trees and terms all take several steps, and leave a remainder."""
     monkeypatch.setattr(xla, "_PROJECTIONS_PER_BLOCK", 1)

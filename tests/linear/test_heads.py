@@ -149,7 +149,6 @@ def with_masked_nans(x):
     )
 
 
-@pytest.mark.across_versions
 @pytest.mark.parametrize("head", HEADS)
 def test_every_option_and_masked_nans(head, path):
     x = problem()
@@ -241,6 +240,7 @@ def test_classes_that_one_side_rules_out(path):
 
 
 @pytest.mark.parametrize("cap", [0.01, 40.0, 1e4, 1e38, np.inf])
+@pytest.mark.slow
 def test_a_cap_of_any_size(cap, path):
     x = problem()
     expected = in_float64(lambda x: truth("statistics", x, soft_cap=min(cap, 1e38)), x)
@@ -257,6 +257,7 @@ def test_a_cap_of_any_size(cap, path):
 
 
 @pytest.mark.parametrize("head", [*HEADS[:2], 0.3])
+@pytest.mark.slow
 def test_derivatives_in_the_options(head):
     """Each of the first two orders decides for itself whether an option varies."""
 
@@ -366,8 +367,8 @@ SPECS = Problem(P("a"), P(None, "b"), P("b"), P("a"), P("a"), P(None, "b"))
 SHARDED_OPTIONS = ALL_OPTIONS | {"transpose_kernel": False}
 
 
-@pytest.mark.across_versions
 @pytest.mark.parametrize("head", [*HEADS[:2], 0.3])
+@pytest.mark.slow
 def test_sharded_tokens_and_classes(head):
     x = problem(dtype=np.float32)
     expected = run(head, x, **SHARDED_OPTIONS)

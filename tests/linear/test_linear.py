@@ -11,7 +11,7 @@ from tests import kernels
 from tests.compare import assert_close, in_a_scan, in_float64, repeats_one_label
 from tests.cross_entropy.test_cross_entropy import draw, textbook, with_gradients
 
-pytestmark = [pytest.mark.across_versions, repeats_one_label]
+pytestmark = repeats_one_label
 
 NUM_CLASSES = 20_011 if kernels.ON_HOPPER else 11
 
@@ -147,6 +147,7 @@ def test_bad_values_and_empty_masks():
     assert np.isfinite(d_kernel).all() and not d_kernel[:, 5:].any()
 
 
+@pytest.mark.across_versions
 def test_transforms_of_a_mean():
     def results(loss, forward_loss, features, kernel, *rest):
         def total(features, kernel, loss=loss):
@@ -168,6 +169,7 @@ def test_transforms_of_a_mean():
 @pytest.mark.parametrize(
     "options", [{"reduction": "mean"}, {}, {"reduction": "mean", "implementation": "xla"}], ids=str
 )
+@pytest.mark.across_versions
 def test_holds_only_a_block_of_logits(options):
     shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(2**16, 16), (16, 2**13)]]
     gradient = jax.grad(lambda *x: linear(*x, 0, block_size=512, **options).sum(), (0, 1))
@@ -176,6 +178,7 @@ def test_holds_only_a_block_of_logits(options):
 
 
 @pytest.mark.parametrize(("dtype", "in_xla"), [("bfloat16", 2), ("float32", 3)])
+@pytest.mark.across_versions
 def test_a_mean_takes_three_products_and_one_kernel(dtype, in_xla, kernel_support):
     shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(5000, 64), (64, 131072)]]
     gradient = jax.value_and_grad(lambda *x: linear(*x, 0, reduction="mean"), (0, 1))

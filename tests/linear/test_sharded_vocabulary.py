@@ -88,6 +88,7 @@ def test_other_ways_to_differentiate(options):
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.slow
 def test_second_derivatives(check_vma):
     def penalty(function):
         gradients = jax.grad(function, FLOATS)

@@ -12,7 +12,7 @@ from scipy import special
 import gpulosses as g
 from tests import kernels
 from tests.catalogue import CONTRASTIVE
-from tests.compare import assert_close, in_float64
+from tests.compare import assert_close, in_float64, slow_except
 from tests.meshes import AXIS_TYPES, mesh_of, put
 from tests.pairs import reference
 
@@ -52,7 +52,7 @@ def small_blocks(monkeypatch):
         monkeypatch.setattr(f"gpulosses._contrastive.{name}", size)
 
 
-@every_loss
+@pytest.mark.parametrize("name", slow_except(CONTRASTIVE, "clip_loss"))
 @pytest.mark.across_versions
 def test_a_padded_batch_in_blocks_is_the_batch_without_its_padding(name, backend, small_blocks):
     """Only the first tiles have padding, so that the kernel has others with no pair to exclude."""

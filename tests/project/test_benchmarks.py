@@ -36,6 +36,7 @@ ROOT = Path(__file__).parents[2]
 CASE = isl.cases(quick=True)[0]
 
 
+@pytest.mark.slow
 def test_quick_run_saves_what_it_prints(tmp_path):
     path = tmp_path / "results.json"
     options = ["isl", "--quick", "--cases", "exact", "--contenders", "jit, one", "--jobs", "2"]
@@ -52,6 +53,7 @@ def test_quick_run_saves_what_it_prints(tmp_path):
     [case for family in (isl, pooled, ctc, pairs, crps) for case in family.cases(quick=True)],
     ids=lambda case: case.name,
 )
+@pytest.mark.slow
 def test_jax_contenders_compute_the_same_loss(case):
     inputs = case.make_inputs()
     losses = [contender.loss for contender in case.contenders if contender.framework == "jax"]

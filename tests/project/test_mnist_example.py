@@ -21,6 +21,7 @@ def idx(array):
     return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
 
 
+@pytest.mark.slow
 def test_training_brings_samples_closer(tmp_path, optimised):
     options = "--steps 300 --samples 64 --directions 32 --channels 4".split()  # noqa: SIM905
     command = [sys.executable, "-m", "examples.mnist", *options, "--output", tmp_path]

@@ -24,7 +24,8 @@ def test_sliced_wasserstein():
     assert ours == pytest.approx(1**2 + (3 - 1) ** 2, rel=0.01)
 
 
-def test_short_run_learns_and_saves_what_it_prints(tmp_path, monkeypatch, capsys, optimised):
+@pytest.mark.slow
+def test_short_run_learns_and_saves_what_it_prints(tmp_path, monkeypatch, capsys):
     line = suites.line()
     setup = dataclasses.replace(line.setup, num_fake=1000, num_judged=2000)
     monkeypatch.setattr(suites, "line", lambda: suites.Suite(setup, line.targets[:1]))

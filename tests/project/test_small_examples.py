@@ -11,8 +11,6 @@ import numpy as np
 import pytest
 from matplotlib import image
 
-pytestmark = pytest.mark.usefixtures("optimised")
-
 
 @pytest.fixture
 def run(monkeypatch, capsys, tmp_path):
@@ -59,18 +57,21 @@ def test_lipschitz_penalty_follows_the_true_product(run):
     assert numbers(errors["gpulosses"])[0] <= 1e-5 and numbers(errors["10 naive steps"])[0] > 0.01
 
 
+@pytest.mark.slow
 def test_gan_keeps_its_true_norms_near_one(run):
     results = run("gan", "--steps", 60)
     assert numbers(results["gpulosses"]) == pytest.approx([1, 1], abs=0.05)
     assert numbers(results["Equinox"])[1] > 1.5
 
 
+@pytest.mark.slow
 def test_pareto_noise_reaches_the_far_tail(run):
     lines = run("heavy_tails", "--steps", 300).values()
     data, gaussian, pareto = (numbers(line)[-2] for line in lines if "percentiles" in line)
     assert gaussian < data / 2 and 0.6 < pareto / data < 1.5
 
 
+@pytest.mark.slow
 def test_forecast_covers_what_it_promises(run):
     results = run("forecast", "--steps", 150)
     (share, width), (_, gaussian_width) = (

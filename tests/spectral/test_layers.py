@@ -39,6 +39,7 @@ def test_layer_is_right_from_the_first_call(make, x):
 
 
 @pytest.mark.parametrize(("make", "x"), LAYERS.values(), ids=LAYERS)
+@pytest.mark.slow
 def test_layer_trains_from_zero_weights(make, x):
     layer = nn.SpectralNorm(with_weight(make(KEY), 0 * make(KEY).weight), key=KEY)
     gradient = eqx.filter_jit(eqx.filter_grad(lambda layer: jnp.sum((layer(x) - 1) ** 2)))
@@ -137,6 +138,7 @@ def test_running_layer_survives_any_weight_and_finds_a_hidden_direction():
     assert 1 <= y[7] < 1.01
 
 
+@pytest.mark.slow
 def test_running_layer_that_starts_at_zero_trains_in_a_sequential():
     plain, batch = LAYERS["convolution"][0](KEY), gaussian(4, *IMAGE.shape)
     model, state = eqx.nn.make_with_state(eqx.nn.Sequential)(

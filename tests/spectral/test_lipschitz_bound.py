@@ -171,6 +171,7 @@ def random_block(rng, depth):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_random_architectures_against_their_jacobians(seed):
     rng = np.random.default_rng(seed)
     model, points = random_block(rng, 1 + seed % 3), gaussian(64, 2, 4, 4)
@@ -179,6 +180,7 @@ def test_random_architectures_against_their_jacobians(seed):
     assert largest <= bound * (1 + 1e-5) <= 50 * largest
 
 
+@pytest.mark.slow
 def test_a_large_convolution_is_not_understated():
     layer = eqx.nn.Conv1d(1, 1, 2, use_bias=False, key=KEY)
     layer = eqx.tree_at(lambda layer: layer.weight, layer, jnp.ones((1, 1, 2)))

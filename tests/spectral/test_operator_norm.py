@@ -13,8 +13,6 @@ from tests.compare import assert_close
 from tests.spectral.matrices import gaussian, true_gradient, true_norm
 from tests.spectral.test_spectral_norm import curvature, true_curvature
 
-pytestmark = pytest.mark.across_versions
-
 KEY = jax.random.key(0)
 IMAGE = gaussian(2, 9, 8)
 
@@ -36,6 +34,7 @@ def with_weight(layer, weight):
         lambda: eqx.nn.ConvTranspose2d(2, 1, 3, stride=2, key=KEY),
     ],
 )
+@pytest.mark.across_versions
 def test_convolution_gets_the_norm_of_its_dense_matrix(make):
     layer = make()
     norm, gradient = eqx.filter_value_and_grad(operator_norm)(layer, IMAGE, key=KEY)
@@ -82,6 +81,7 @@ def test_more_steps_than_the_rank_do_no_harm():
     np.testing.assert_allclose(gradients, true_gradient(matrices), atol=1e-4)
 
 
+@pytest.mark.across_versions
 def test_map_that_is_linear_only_over_the_reals_on_two_devices():
     matrices = gaussian(2, 20, 30, dtype="complex64")
 
@@ -95,6 +95,7 @@ def test_map_that_is_linear_only_over_the_reals_on_two_devices():
     assert_close(norms(matrices), true_norm(np.block([matrices.real, matrices.imag])), 1e-6)
 
 
+@pytest.mark.across_versions
 def test_pytrees_and_real_to_complex_maps():
     def linear(x):
         return jnp.fft.fft(x["a"]), jnp.fft.fft(2 * x["b"])
@@ -105,6 +106,7 @@ def test_pytrees_and_real_to_complex_maps():
 @pytest.mark.parametrize(
     "function", [jnp.tanh, jax.nn.relu, jnp.floor, jnp.abs, lambda x: x * x, lambda x: x / x.sum()]
 )
+@pytest.mark.across_versions
 def test_nonlinear_function_is_refused(function):
     with pytest.raises(ValueError, match="not linear"):
         operator_norm(function, np.zeros(3), key=KEY)
