@@ -104,10 +104,8 @@ def _matches(count: int, width: int, dtype: str) -> tuple[np.ndarray, ...]:
 
 def _classes(count: int, width: int, size: int) -> tuple[np.ndarray, ...]:
     rng = np.random.default_rng(0)
-    labels, (centres, noise) = (
-        rng.permutation(count) // size,
-        rng.standard_normal((2, count, width), np.float32),
-    )
+    labels = rng.permutation(count) // size
+    centres, noise = rng.standard_normal((2, count, width), np.float32)
     return centres[labels] + noise, labels.astype(np.int32)
 
 
@@ -153,10 +151,8 @@ def _torch_cosines(torch: Any, embeddings: Any, labels: Any) -> Any:
 
 def _torch_ntxent(torch: Any, *arrays: Any) -> Any:
     logits, is_alike, is_self = _torch_cosines(torch, *arrays)
-    negatives, is_pair = (
-        logits.masked_fill(is_alike, -torch.inf).logsumexp(1, True),
-        is_alike & ~is_self,
-    )
+    negatives = logits.masked_fill(is_alike, -torch.inf).logsumexp(1, True)
+    is_pair = is_alike & ~is_self
     return (torch.nn.functional.softplus(negatives - logits) * is_pair).sum() / is_pair.sum()
 
 

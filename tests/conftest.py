@@ -40,7 +40,10 @@ def pytest_pyfunc_call(pyfuncitem):
         return (yield)
     finally:
         pyfuncitem.obj = test
-        gc.freeze()  # What survives is mostly JAX's caches, which need not be searched again.
+        # What survives is mostly JAX's caches, which need not be searched again. But garbage would
+        # be kept too, and could hold a GPU's memory.
+        if jax.default_backend() == "cpu":
+            gc.freeze()
 
 
 @pytest.fixture

@@ -207,10 +207,8 @@ def _of_matches(
             f"`x` has shape {x.shape} and `y` has shape {y.shape}, but both must be (N, d), with "
             "matching rows. Flatten any other batch axes, or map over them with `jax.vmap`."
         )
-    dtype, settings = (
-        compute_dtype(x, y),
-        Settings(axis_name, implementation, matmul_precision(), False),
-    )
+    dtype = compute_dtype(x, y)
+    settings = Settings(axis_name, implementation, matmul_precision(), has_unit_vectors=False)
     if x.dtype != y.dtype or x.dtype not in (jnp.bfloat16, jnp.float16):
         x, y = x.astype(dtype), y.astype(dtype)
 
@@ -239,7 +237,7 @@ def _of_labels(
             f"`embeddings` has shape {x.shape} and `labels` has shape {labels.shape}, but they "
             "must be (N, d) and (N,)."
         )
-    settings = Settings(axis_name, implementation, matmul_precision(), True)
+    settings = Settings(axis_name, implementation, matmul_precision(), has_unit_vectors=True)
 
     def masked(x: Array, labels: Array, where: Array | None, temperature: Array) -> Array:
         reducer = _reducer(x, where, axis_name)

@@ -1,4 +1,4 @@
-"""NT-Xent and SupCon, in which unit vectors that weight a label are positives.
+"""NT-Xent and SupCon, in which unit vectors that share a label are positives.
 
 Each function gives this device's part of the loss. The gradients are of all the parts' sum, in this
 device's arrays.
@@ -9,16 +9,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from gpulosses._contrastive.blocks import Options, Results, Vectors
-from gpulosses._contrastive.pairs import Pairs, Settings
+from gpulosses._contrastive.pairs import Kept, Pairs, Scalar, Settings
 from gpulosses._contrastive.sums import ExpSums, decay, exp_sum, largest
 from gpulosses._core import collectives
 from gpulosses._core.numerics import nan_where, sigmoid, softplus
-
-Scalar = Float[Array, ""]
-Kept = Bool[Array, " count"]
 
 
 def ntxent(
@@ -85,9 +82,8 @@ def supervised(
 ) -> tuple[Scalar, Sequence[Any]]:
     """Positives and negatives are summed apart, so that a small loss keeps its precision."""
     pairs, options = Pairs(units, units, kept, settings), Options(rate=rate)
-    (top, (positives, negatives)), cosines, counts = pairs.run(
-        _by_kind, options, labels, labels
-    ).by_row
+    by_kind = pairs.run(_by_kind, options, labels, labels).by_row
+    (top, (positives, negatives)), cosines, counts = by_kind
     is_anchor, counts = counts > 0, jnp.maximum(counts, 1)
     positives, negatives = jnp.where(is_anchor, positives, 1), jnp.where(is_anchor, negatives, 0)
     gaps = jnp.where(is_anchor, top - cosines / counts, 0)
@@ -113,10 +109,8 @@ def _by_kind(cosines: Array, label: Array, labels: Array, options: Options) -> A
 
 def _supervised_gradient(cosines: Array, row: Any, labels: Array, options: Options) -> Any:
     label, top, inverse_total, positives, negatives = row
-    terms, is_positive = (
-        decay(cosines - top, options.rate),
-        (label == labels) & (cosines > -jnp.inf),
-    )
+    terms = decay(cosines - top, options.rate)
+    is_positive = (label == labels) & (cosines > -jnp.inf)
     return None, inverse_total * jnp.where(is_positive, (terms - positives) - negatives, terms)
 
 

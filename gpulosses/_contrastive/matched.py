@@ -12,17 +12,14 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from gpulosses._contrastive.blocks import Options, Vectors
-from gpulosses._contrastive.pairs import Pairs, Settings
+from gpulosses._contrastive.pairs import Kept, Pairs, Scalar, Settings
 from gpulosses._contrastive.sums import ExpSums, decay, exp_sum
 from gpulosses._core import collectives
 from gpulosses._core.fusion import sum_together
 from gpulosses._core.numerics import safe_mul, sigmoid, softplus
-
-Scalar = Float[Array, ""]
-Kept = Bool[Array, " count"]
 
 
 def clip(
@@ -67,9 +64,8 @@ def _softmax(mismatches: ExpSums, matches: Array, rate: Scalar) -> tuple[Array, 
     """The cross-entropy, the probability of a mismatch, and what the next pass needs."""
     top = lax.stop_gradient(jnp.maximum(mismatches.top, matches))
     [others], own = mismatches.relative_to(top, rate), decay(matches - top, rate)
-    losses = safe_mul(top - matches, jnp.broadcast_to(rate, top.shape)) + jnp.log1p(
-        (own - 1) + others
-    )
+    shortfall = safe_mul(top - matches, jnp.broadcast_to(rate, top.shape))
+    losses = shortfall + jnp.log1p((own - 1) + others)
     return losses, others / (own + others), _Normaliser(top, 1 / (own + others))
 
 
@@ -117,10 +113,8 @@ def _gradients(
 ) -> tuple[Vectors, Vectors, Float[Array, " count"]]:
     """From the gradient in the logits, that in x and y, and each row's part of the scale's."""
     x, y, at_matches = x.astype(scale.dtype), y.astype(scale.dtype), at_matches[:, None]
-    d_x, d_y = (
-        (results.times_y + at_matches * y) * weight,
-        (results.times_x + at_matches * x) * weight,
-    )
+    d_x = (results.times_y + at_matches * y) * weight
+    d_y = (results.times_x + at_matches * x) * weight
     largest = jnp.finfo(scale.dtype).max
     scale = jnp.clip(scale, -largest, largest)  # A gradient of 0 must stay so.
     return scale * d_x, scale * d_y, jnp.sum(d_x * x, axis=1)

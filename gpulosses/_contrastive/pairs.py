@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from gpulosses._contrastive import sums
 from gpulosses._contrastive.blocks import Formula, Options, Pass, Results, Side, Vectors
@@ -16,6 +16,9 @@ from gpulosses._core.arguments import static_shape
 from gpulosses._core.blocks import BatchBlocks
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op
 from gpulosses._core.partitioning import Axes, Coupling, Split
+
+Scalar = Float[Array, ""]
+Kept = Bool[Array, " count"]
 
 # Each block also rewrites the whole of `times_x`, so it needs enough rows to repay that.
 _PAIRS_PER_BLOCK, _MIN_BLOCK_SIZE = 2**24, 512
@@ -37,7 +40,7 @@ class Settings:
 class Pairs:
     """x and y are this device's, and are 0 where they are not `kept`. Rows are x, and columns y."""
 
-    def __init__(self, x: Vectors, y: Vectors, kept: Array, settings: Settings) -> None:
+    def __init__(self, x: Vectors, y: Vectors, kept: Kept, settings: Settings) -> None:
         first = 1 + collectives.index(settings.axis_name) * x.shape[0]
         numbers = jnp.where(kept, first + jnp.arange(x.shape[0], dtype=jnp.int32), 0)
         self._settings, self._rows = settings, Side(x, numbers, None)

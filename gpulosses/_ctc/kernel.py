@@ -100,10 +100,8 @@ def scan(
 
         lax.fori_loop(0, ceil_div(num_frames, group), on_group, (carried, load_group(jnp.int32(0))))
 
-    results, buffers = (
-        [f32_array(frames[0].size)] * num_results,
-        [plgpu.SMEM((2 * size,), jnp.float32)] * count,
-    )
+    results = [f32_array(frames[0].size)] * num_results
+    buffers = [plgpu.SMEM((2 * size,), jnp.float32)] * count
     arrays = ([x.ravel().astype(jnp.float32) for x in y] for y in (start, constants, frames))
     return [
         x.reshape(frames[0].shape)

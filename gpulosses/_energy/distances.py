@@ -72,10 +72,8 @@ def by_sorting(points: Points, others: Points, wants_gradient: bool) -> Sums:
         nearest, count = jnp.maximum(count - 1, 0), count.astype(line.dtype)
         return within[nearest] + count * (points - line[nearest]), count
 
-    (below, num_below), (above, num_above) = (
-        from_below(points, line),
-        from_below(-points, -line[::-1]),
-    )
+    below, num_below = from_below(points, line)
+    above, num_above = from_below(-points, -line[::-1])
     return Sums(below + above, (num_below - num_above)[:, None] if wants_gradient else None)
 
 

@@ -165,10 +165,8 @@ class Block:
         plgpu.set_max_registers(40, action="decrease")
 
         def copy(turn: Array, rows: Any, columns: Any, panel: Array) -> None:
-            stage, depth = (
-                self._stage(turn, panel),
-                pl.ds(panel * plan.panel_depth, plan.panel_depth),
-            )
+            stage = self._stage(turn, panel)
+            depth = pl.ds(panel * plan.panel_depth, plan.panel_depth)
             is_reused = turn * plan.num_panels + panel >= plan.num_stages
             pl.when(is_reused)(lambda: plgpu.barrier_wait(self.freed.at[stage]))
             # One thread starts the copies. If it ran a lap ahead of another warp, that warp would
