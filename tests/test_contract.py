@@ -139,7 +139,7 @@ def check_transforms(entry, loss, reference, forward_loss):
         assert_close(jax.jit(transform)(points), expected, 3e-5, label)
 
 
-@catalogue.every_loss_and_some_across_versions
+@catalogue.every_loss_marked(others=pytest.mark.slow)
 def test_transforms_match_float64(name):
     entry = LOSSES[name]
     options = {"implementation": "xla"} if name.startswith(REVERSE_ONLY) else {}
@@ -168,7 +168,9 @@ def test_transforms_of_kernels_match_float64(name):
     check_transforms(entry, loss, lambda *args: entry.reference(*args).mean(), forward)
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.slow) if x == "ctc_loss" else x for x in KERNELS]
+)
 def test_kernels_match_float64(name, mosaic):
     entry = LOSSES[name]
     loss = functools.partial(entry.loss, reduction="mean", implementation=mosaic)

@@ -42,9 +42,9 @@ def check_against_float64(shape, temperature, implementation, tolerance=1e-4, **
         ((19, 3, 5, 2), "exact", None),
         ((7, 4, 3, 1), "rbf", 0.3),
         ((1, 1, 1, 1), "exact", 0.5),
-        ((14, 5, 130, 36), "exact", 0.2),
+        pytest.param((14, 5, 130, 36), "exact", 0.2, marks=pytest.mark.slow),
         ((13, 10, 3, 9), "rbf", None),
-        ((9, 2, 130, 257), "exact", None),
+        pytest.param((9, 2, 130, 257), "exact", None, marks=pytest.mark.slow),
     ],
     ids=str,
 )

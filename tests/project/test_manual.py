@@ -35,6 +35,7 @@ def test_first_loss():
     assert np.asarray(names["gradient"]) == pytest.approx([-0.06, 0, 0], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_large_jobs():
     names = run_snippet("docs/large_jobs.md")
     np.testing.assert_allclose(names["under_shard_map"], names["under_jit"], rtol=1e-4)
@@ -58,6 +59,7 @@ def test_snippet_pulls_the_fakes_towards_the_data():
     assert names["value"] > 0.1 and np.sum(names["gradient"]) < 0
 
 
+@pytest.mark.slow
 def test_generator_recipes():
     names = run_snippet("docs/generators.md")
     # The fake samples are too wide.
@@ -67,6 +69,7 @@ def test_generator_recipes():
     assert_close(names["distance"], pairs_reference.energy(names["pool"], names["real"]), 1e-3)
 
 
+@pytest.mark.slow
 def test_isl_recipes():
     names = run_snippet("docs/isl.md")
     assert np.sum(names["dual_gradient"] * names["pool"]) > 0
@@ -75,6 +78,7 @@ def test_isl_recipes():
     np.testing.assert_allclose(names["density"], names["norm"].pdf(names["x"]), atol=0.05)
 
 
+@pytest.mark.slow
 def test_spectral_snippet(usual_promotion):
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     names = run_snippet("docs/spectral.md")

@@ -39,6 +39,7 @@ def test_no_example_is_left_out():
     assert names == {*tested, "mnist", "mnist_data", "mnist_judge", "fine_tuning", "gpt2"}
 
 
+@pytest.mark.slow
 def test_half_precision_trains_where_the_naive_loss_fails(run):
     results = run("half_precision")
     assert results.pop("naive").startswith("NaN")
@@ -52,6 +53,7 @@ def test_regression_reaches_least_squares_in_any_units(run):
     assert np.isnan(naive)
 
 
+@pytest.mark.slow
 def test_lipschitz_penalty_follows_the_true_product(run):
     errors = run("lipschitz", "--steps", 200)
     assert numbers(errors["gpulosses"])[0] <= 1e-5 and numbers(errors["10 naive steps"])[0] > 0.01
