@@ -33,6 +33,10 @@ NEED_STATIC_SHAPES = (
     *("pooled_invariant_statistical_loss", "rank_divergence", "sliced_wasserstein_distance"),
     *("hill_estimator", "convolution_norm_bound", "lipschitz_bound"),
 )
+# `checkify` refuses a `vmap` of a `while_loop`. Under a jax with kernels, dispatch hides theirs.
+BATCH_A_WHILE_LOOP = (
+    *("spectral_norm", "spectral_normalize", "convolution_norm_bound", "lipschitz_bound"),
+)
 # No release has accepted doubtful shapes in these, so they raise where the others warn.
 STRICT_SHAPES = (
     *("linear_distillation_loss", "crps", "nll_loss", "softmax_focal_loss", "poisson_nll_loss"),
@@ -228,9 +232,11 @@ def check_dtypes(entry, truth):
             assert_close(gradients, true_gradients, max(tolerance, float(rounding)), dtype.name)
 
 
-@every_loss
+@catalogue.every_loss_and_some_across_versions
 def test_only_nan_makes_nan_and_it_reaches_the_value_and_the_gradient(name):
     """`checkify` sees every step, as `debug_nans` does with jit off, and needs one compilation."""
+    if kernels.OBSTACLE and name in BATCH_A_WHILE_LOOP:
+        pytest.skip("`checkify` refuses a batched `while_loop`")
     entry = LOSSES[name]
     # JAX's own index check fails on the gradient of `top_k`.
     checks = checkify.float_checks if name == "hill_estimator" else checkify.all_checks

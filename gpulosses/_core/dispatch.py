@@ -167,9 +167,10 @@ class Op:
             return left
         if not left:
             # What keeps out a kernel that the user could still ask for says most. Failing that, it
-            # is what keeps out one that suits the arguments.
-            able = [x for x in self.kernels if not self._obstacle(x, arrays, target, True)]
-            suited = [x for x in self.kernels if not self._obstacle(x, arrays, None, is_named)]
+            # is what keeps out one that suits the arguments. The version of jax is left out here,
+            # as it keeps out all alike.
+            able = [x for x in self.kernels if not self._unmet_need(x, arrays, target, True)]
+            suited = [x for x in self.kernels if not self._unmet_need(x, arrays, None, is_named)]
             nearest = able[0] if able else (suited or self.kernels)[-1]
             obstacle = self._obstacle(nearest, arrays, target, is_named)
             if is_named:
@@ -182,6 +183,14 @@ class Op:
     def _obstacle(
         self, kernel: Kernel, arrays: Sequence[Array], target: compat.Target | None, is_named: bool
     ) -> str | None:
+        obstacle = self._unmet_need(kernel, arrays, target, is_named)
+        if not (obstacle or is_named) and jax.__version_info__ >= _FIRST_UNTRIED_JAX:
+            _warn_once_on_a_gpu()
+        return obstacle or jax_obstacle()
+
+    def _unmet_need(
+        self, kernel: Kernel, arrays: Sequence[Array], target: compat.Target | None, is_named: bool
+    ) -> str | None:
         if self.implementation == "xla":
             return 'the call passes implementation="xla"'
         needs = list(kernel.needs)
@@ -190,10 +199,7 @@ class Op:
             needs.append(Need(bool(kernel.has_run_on), _opt_in("a GPU")))
         if target is not None:
             needs += _needs_of(target, kernel, is_named)
-        obstacle = next((need.otherwise for need in needs if not need.is_met), None)
-        if not (obstacle or is_named) and jax.__version_info__ >= _FIRST_UNTRIED_JAX:
-            _warn_once_on_a_gpu()
-        return obstacle or jax_obstacle()
+        return next((need.otherwise for need in needs if not need.is_met), None)
 
 
 def _with_one_batch_axis(run: Callable[..., Any], axes: tuple[int | None, ...]) -> Any:

@@ -75,6 +75,15 @@ def test_gives_the_shape_of_a_shard(axis_type, kernel_support):
 
 
 @pytest.mark.across_versions
+def test_blames_an_old_jax_only_where_a_kernel_would_run(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 0))
+    step = jax.value_and_grad(lambda *x: cross_entropy(*x).mean())
+    for rows, reason in (16, "below 32,768 entries"), (8192, "the kernels need jax"):
+        [choice] = gpulosses.explain(step, floats(rows, 1001), np.zeros(rows, np.int32))
+        assert reason in choice.reason
+
+
+@pytest.mark.across_versions
 def test_takes_models_and_static_arguments():
     def step(model, x, *, reduction):
         return model, gpulosses.l2_loss(model(x), reduction=reduction)
