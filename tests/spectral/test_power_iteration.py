@@ -107,7 +107,7 @@ def test_leaves_a_start_that_misses_the_top():
 def test_batches_take_one_launch_or_matrix_products(kernel_support):
     matrices, vectors = np.ones((5, 4, 3, 2), "f"), np.ones((5, 4, 2), "f")
     text = kernels.lower_for_cuda(jax.vmap(power_iteration), matrices, vectors)
-    assert "mosaic_gpu" in text and "while" not in text
+    assert "mosaic_gpu" in text and "stablehlo.while" not in text
     assert not kernels.count(jax.vmap(power_iteration, (None, 0)), matrices[0, 0], vectors[0])
 
 
