@@ -163,32 +163,31 @@ class Op:
         """Raises if the user named the kernel, and none is left."""
         is_named = self.implementation == "mosaic"
         left = [x for x in self.kernels if not self._obstacle(x, arrays, target, is_named)]
-        if self.has_fallback and not left:
+        if left and not jax_obstacle():
+            if target is None:
+                explanation.record("xla", "nothing uses the kernel's result", is_final=False)
             return left
-        if not left:
-            # What keeps out a kernel that the user could still ask for says most. Failing that, it
-            # is what keeps out one that suits the arguments. The version of jax is left out here,
-            # as it keeps out all alike.
-            able = [x for x in self.kernels if not self._unmet_need(x, arrays, target, True)]
-            suited = [x for x in self.kernels if not self._unmet_need(x, arrays, None, is_named)]
-            nearest = able[0] if able else (suited or self.kernels)[-1]
-            obstacle = self._obstacle(nearest, arrays, target, is_named)
-            if is_named:
-                raise CannotRun(obstacle)
-            explanation.record("xla", str(obstacle), is_final=target is not None)
-        elif target is None:
-            explanation.record("xla", "nothing uses the kernel's result", is_final=False)
-        return left
+        if left and not is_named and jax.__version_info__ >= _FIRST_UNTRIED_JAX:
+            _warn_once_on_a_gpu()
+        if self.has_fallback:
+            return []
+        obstacle = jax_obstacle() if left else self._nearest_obstacle(arrays, target, is_named)
+        if is_named:
+            raise CannotRun(obstacle)
+        explanation.record("xla", str(obstacle), is_final=target is not None)
+        return []
+
+    def _nearest_obstacle(
+        self, arrays: Sequence[Array], target: compat.Target | None, is_named: bool
+    ) -> str | None:
+        # What keeps out a kernel that the user could still ask for says most. Failing that, it is
+        # what keeps out one that suits the arguments.
+        able = [x for x in self.kernels if not self._obstacle(x, arrays, target, True)]
+        suited = [x for x in self.kernels if not self._obstacle(x, arrays, None, is_named)]
+        nearest = able[0] if able else (suited or self.kernels)[-1]
+        return self._obstacle(nearest, arrays, target, is_named)
 
     def _obstacle(
-        self, kernel: Kernel, arrays: Sequence[Array], target: compat.Target | None, is_named: bool
-    ) -> str | None:
-        obstacle = self._unmet_need(kernel, arrays, target, is_named)
-        if not (obstacle or is_named) and jax.__version_info__ >= _FIRST_UNTRIED_JAX:
-            _warn_once_on_a_gpu()
-        return obstacle or jax_obstacle()
-
-    def _unmet_need(
         self, kernel: Kernel, arrays: Sequence[Array], target: compat.Target | None, is_named: bool
     ) -> str | None:
         if self.implementation == "xla":

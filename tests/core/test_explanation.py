@@ -78,8 +78,12 @@ def test_gives_the_shape_of_a_shard(axis_type, kernel_support):
 def test_blames_an_old_jax_only_where_a_kernel_would_run(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 0))
     step = jax.value_and_grad(lambda *x: cross_entropy(*x).mean())
-    for rows, reason in (16, "below 32,768 entries"), (8192, "the kernels need jax"):
-        [choice] = gpulosses.explain(step, floats(rows, 1001), np.zeros(rows, np.int32))
+    for rows, classes, reason in [
+        (16, 1001, "below 32,768 entries"),
+        (8192, 1001, "the kernels need jax"),
+        (4, 2048, "the kernels need jax"),  # The first kernel would lose, but the second would win.
+    ]:
+        [choice] = gpulosses.explain(step, floats(rows, classes), np.zeros(rows, np.int32))
         assert reason in choice.reason
 
 
