@@ -97,7 +97,7 @@ class Op:
         reference: the back end in plain JAX, which runs anywhere and gives every derivative. Like
             the kernels, it must take a shard of the arrays too.
         kernels: in order of preference, with the most general last.
-        split: how devices can share the work.
+        split: how devices can share the work. With `None`, they share that of the reference.
         implementation: the user's choice.
         has_fallback: whether the reference calls an op of its own, which then answers for that
             choice if none of these kernels can run.
@@ -105,7 +105,7 @@ class Op:
 
     reference: Callable[..., Any]
     kernels: Sequence[Kernel]
-    split: Split
+    split: Split | None
     implementation: Implementation
     has_fallback: bool = False
 
@@ -127,6 +127,8 @@ class Op:
         if not kernels:
             return None
         if target.is_partitioned:
+            if self.split is None:
+                return None
             settings = self.implementation, [(x.name, x.settings) for x in kernels]
             return partitioning.on_each_shard(self._choose, self.split, target, settings)
         explanation.record("mosaic", f"the {kernels[0].name} kernel, on {_type_of(arrays[0])}")
@@ -151,7 +153,7 @@ class Op:
             )
             for kernel in self.kernels
         ]
-        reference, split = jax.vmap(self.reference, axes), self.split.vmapped(axes)
+        reference, split = jax.vmap(self.reference, axes), self.split and self.split.vmapped(axes)
         return list(Op(reference, kernels, split, self.implementation, self.has_fallback)(*arrays))
 
     def _choose(self, *arrays: Array) -> list[Array]:

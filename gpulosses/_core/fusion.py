@@ -1,14 +1,26 @@
 """Trades arithmetic for passes over memory, which XLA is slow to do on a GPU."""
 
 import functools
+import math
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from gpulosses._core.autodiff import straight_through
-from gpulosses._core.compat import block_cse
+from gpulosses._core.arguments import static_shape
+from gpulosses._core.autodiff import straight_through, vary_together
+from gpulosses._core.compat import block_cse, materialize
+
+_FEW_ENTRIES = 2**14
+# For each operation, the reduction by it and its identity.
+_REDUCTIONS = {
+    jnp.add: (jnp.sum, 0),
+    jnp.minimum: (jnp.min, np.inf),
+    jnp.maximum: (jnp.max, -np.inf),
+}
 
 
 def recomputed(x: Array, copy: int = 1) -> Array:
@@ -25,17 +37,42 @@ def recomputed(x: Array, copy: int = 1) -> Array:
     return straight_through(x, value)
 
 
-def sum_together(terms: list[Array]) -> list[Array]:
-    """The sum of each array. On a GPU, separate sums would each end with a launch of their own."""
+def sum_together(terms: Sequence[Array]) -> list[Array]:
+    return reduce_together([jnp.add] * len(terms), terms, range(terms[0].ndim))
 
-    def add(first: list[Array], second: list[Array]) -> list[Array]:
-        return list(map(jnp.add, first, second))
+
+def reduce_together(
+    operations: Sequence[Callable[..., Array]], terms: Sequence[Array], axes: Sequence[int]
+) -> list[Array]:
+    """Reduces each array by `jnp.add`, `jnp.minimum` or `jnp.maximum`. They have one shape.
+
+    On a GPU, separate reductions would each take a launch of their own.
+    """
+    reductions, identities = zip(*map(_REDUCTIONS.__getitem__, operations), strict=True)
+
+    def combine(first: list[Array], second: list[Array]) -> list[Array]:
+        return [f(a, b) for f, a, b in zip(operations, first, second, strict=True)]
 
     def apart(*terms: Array) -> list[Array]:
-        return list(map(jnp.sum, terms))
+        return [f(x, tuple(axes)) for f, x in zip(reductions, terms, strict=True)]
 
     def together(*terms: Array) -> list[Array]:
-        zeros = [np.zeros((), x.dtype) for x in terms]
-        return lax.reduce(list(terms), zeros, add, range(terms[0].ndim))
+        starts = [np.array(start, x.dtype) for start, x in zip(identities, terms, strict=True)]
+        return lax.reduce(list(terms), starts, combine, axes)
 
-    return lax.platform_dependent(*terms, cuda=together, default=apart)
+    return lax.platform_dependent(*vary_together(terms), cuda=together, default=apart)
+
+
+def stored_if_few(x: Array) -> Array:
+    """x, such that XLA on a GPU writes it to memory if it has few entries.
+
+    A sum of so few is one block's work, so each thread would evaluate a fused formula many times
+    in a row. Under `vmap` the entries need not be few, so there this does nothing.
+    """
+    if math.prod(static_shape(x)) > _FEW_ENTRIES:
+        return x
+    store = jax.custom_batching.custom_vmap(
+        lambda x: lax.platform_dependent(x, cuda=materialize, default=lambda x: x)
+    )
+    store.def_vmap(lambda _, is_batched, x: (x, is_batched[0]))
+    return straight_through(x, store(lax.stop_gradient(x)))

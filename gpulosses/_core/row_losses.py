@@ -1,4 +1,4 @@
-"""The route of a loss of two rows, such as logits and labels, to a kernel that reads them once."""
+"""The route of a loss of rows, such as logits and labels, to a kernel that reads them once."""
 
 import dataclasses
 import functools
@@ -51,6 +51,17 @@ def is_large(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
     return has_entries(_MIN_SIZE_FOR_KERNEL, shape)
 
 
+def at_any_size(kernel: Kernel, x: Array) -> Kernel:
+    """The same kernel, as the default on a small x too.
+
+    That leaves out `vmap`, which would give each small example a block of mostly idle threads.
+    """
+    is_worth_a_block = is_large(static_shape(x)).is_met
+    return kernel._replace(
+        wins=lambda *_: Need(True, ""), wins_under_vmap=lambda *_: is_worth_a_block
+    )
+
+
 def stored_dtype(x: ArrayLike) -> Any:
     """That in which a kernel reads x. Half precision stays as it is."""
     dtype = jnp.asarray(x).dtype
@@ -64,18 +75,20 @@ def takes_gradient_of(x: ArrayLike) -> Need:
 
 @dataclasses.dataclass(frozen=True)
 class RowLoss:
-    """A loss of rows x and y, and of any scalar options.
+    """A loss of two or more rows, and of any options. Those are scalars, or have one entry a row.
 
     Attributes:
         name: for `explain`.
-        given: x and y as the user gave them.
+        given: the rows as the user gave them.
         losses: from those arguments, in their compute dtype, to each row's loss. It runs anywhere,
             and gives every derivative.
         formula: from one row of each to its loss and its gradients, in a form that `_mosaic.lanes`
             can run. With `None`, short rows have no kernel of their own.
-        num_gradients: 1 if the kernels give the gradient in x, and 2 if they give that in y too.
-        long_row_kernels: from x, y, whether the gradient is wanted, and their needs.
+        num_gradients: in how many of the first rows the kernels give the gradient.
+        long_row_kernels: from the rows, whether the gradient is wanted, and their needs.
         max_short_row: the length up to which `formula` is used in place of those.
+        wins_when_small: whether XLA takes more launches for `losses` than the kernel and a mean.
+        needs: what the kernels need of this loss's own options.
     """
 
     name: str
@@ -86,13 +99,18 @@ class RowLoss:
     num_gradients: int = 1
     long_row_kernels: Callable[..., list[Kernel]] = lambda *_: []
     max_short_row: int = _MAX_SHORT_ROW
+    wins_when_small: bool = False
+    needs: Sequence[Need] = ()
 
-    def in_kernel(self, reducer: RowReducer, x: Array, y: Array, *options: Array) -> Array | None:
+    def in_kernel(self, reducer: RowReducer, *arguments: Array) -> Array | None:
         """The reduced losses, or `None` if no kernel may run. If one was named, it must.
 
-        x and y are broadcast and in rows, but need not be masked.
+        The rows come first. They are broadcast and on the last axis, but need not be masked.
         """
+        rows, options = self._rows_and_rest(arguments)
+        x = rows[0]
         needs = [
+            *self.needs,
             float32_only(x),
             *map(takes_gradient_of, self.given[: self.num_gradients]),
             Need(not reducer.masks_entries, MASKS_ONLY_ROWS),
@@ -101,12 +119,12 @@ class RowLoss:
         if self.implementation is None:
             is_stored = reducer.is_contiguous and all(jnp.size(z) == x.size for z in self.given)
             needs.append(Need(is_stored, "XLA is faster on a broadcast input or a leading `axis`"))
-        x, y = (z.astype(stored_dtype(given)) for z, given in zip((x, y), self.given, strict=True))
-        if not self._op((), [x, y], needs).candidates(x):
+        rows = [z.astype(stored_dtype(given)) for z, given in zip(rows, self.given, strict=True)]
+        if not self._op((), rows, needs).candidates(rows[0]):
             return None
 
         def evaluate(wanted: Positions, scales: Array, kept: Array, *arrays: Array) -> Any:
-            arrays = (*arrays[:2], scales, kept, *arrays[2:])
+            arrays = (*arrays[: len(rows)], scales, kept, *arrays[len(rows) :])
             return self._op(wanted, arrays)(*arrays)
 
         def scaled(scale: Array, expected: float) -> Array:
@@ -116,51 +134,55 @@ class RowLoss:
             kept = jnp.array(True) if reducer.kept is None else reducer.kept
             positions = tuple(range(self.num_gradients))
             losses = with_early_gradients(self._masked, evaluate, positions, expected)
-            return losses(scales, kept, x, y, *options)
+            return losses(scales, kept, *rows, *options)
 
         return reducer.reduce_early(scaled)
 
+    def _rows_and_rest(self, arrays: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
+        return arrays[: len(self.given)], arrays[len(self.given) :]
+
     def _op(self, wanted: Positions, arrays: Sequence[Array], needs: Sequence[Need] = ()) -> Op:
-        """From `(x, y, scales, kept, *options)` to the losses and the `wanted` gradients."""
-        x, y, *others = arrays
-        rows = numbered("rows", x.ndim - 1)
-        whole = (*rows, None if self.formula is None else "entries")
+        """From `(*rows, scales, kept, *options)` to the losses and the `wanted` gradients."""
+        (rows, others), x = self._rows_and_rest(arrays), arrays[0]
+        examples = numbered("rows", x.ndim - 1)
+        whole = (*examples, None if self.formula is None else "entries")
         on_row = functools.partial(self._on_row, wanted)
-        kernels, coupling = self.long_row_kernels(x, y, bool(wanted), needs), None
+        kernels, coupling = self.long_row_kernels(*rows, bool(wanted), needs), None
         if self.formula is not None:
-            run = functools.partial(_on_short_rows, on_row)
-            kernels = [short_row_kernel(self.name, run, x, needs, self.max_short_row), *kernels]
+            run = functools.partial(self._on_short_rows, wanted)
+            kernel = short_row_kernel(self.name, run, x, needs, self.max_short_row)
+            kernels = [at_any_size(kernel, x) if self.wins_when_small else kernel, *kernels]
             coupling = Coupling("entries", functools.partial(_across_devices, on_row, x.shape[-1]))
-        arguments = [whole, whole, *(rows[: z.ndim] for z in others)]
-        split = Split(arguments, [rows, *[whole] * len(wanted)], coupling)
+        arguments = [*[whole] * len(rows), *(examples[: z.ndim] for z in others)]
+        split = Split(arguments, [examples, *[whole] * len(wanted)], coupling)
         return Op(functools.partial(self._in_xla, wanted), kernels, split, self.implementation)
 
     def _in_xla(self, wanted: Positions, *arrays: Array) -> list[Array]:
-        x, y, scales, kept, *options = arrays
-        losses = partial_by_position(functools.partial(self._masked, kept), (x, y, *options))
+        rows, (scales, kept, *options) = self._rows_and_rest(arrays)
+        losses = partial_by_position(functools.partial(self._masked, kept), (*rows, *options))
         values, pullback = jax.vjp(losses, {i: arrays[i] for i in wanted})
         return [values, *pullback(broadcast_like(scales, values))[0].values()]
 
-    def _masked(self, kept: Array, x: Array, y: Array, *options: Array) -> Array:
+    def _masked(self, kept: Array, *arguments: Array) -> Array:
+        rows, options = self._rows_and_rest(arguments)
         is_kept = kept[..., None] if kept.ndim else kept
-        x, y = (jnp.where(is_kept, z.astype(jnp.float32), 0) for z in (x, y))
-        return jnp.where(kept, self.losses(x, y, *options), 0)
+        masked = (jnp.where(is_kept, z.astype(jnp.float32), 0) for z in rows)
+        return jnp.where(kept, self.losses(*masked, *options), 0)
 
     def _on_row(self, wanted: Positions, *arrays: Array) -> list[Array]:
-        x, y, scale, kept, *options = arrays
+        rows, (scale, kept, *options) = self._rows_and_rest(arrays)
         formula: Any = self.formula
-        loss, *gradients = formula(x.astype(jnp.float32), y.astype(jnp.float32), *options)
+        loss, *gradients = formula(*(z.astype(jnp.float32) for z in rows), *options)
         scaled = (jnp.where(kept, gradients[i] * scale, 0).astype(arrays[i].dtype) for i in wanted)
         return [jnp.where(kept, loss, 0).reshape(()), *scaled]
 
+    def _on_short_rows(self, wanted: Positions, *arrays: Array) -> list[Array]:
+        from gpulosses._mosaic.short_rows import map_rows
 
-def _on_short_rows(on_row: Callable[..., Any], *arrays: Array) -> list[Array]:
-    from gpulosses._mosaic.short_rows import map_rows
-
-    x, y, *others = arrays
-    rows = (z.reshape(1, -1, x.shape[-1]) for z in (x, y))
-    losses, *gradients = map_rows("row_loss", on_row, *rows, *(z.reshape(1, -1, 1) for z in others))
-    return [losses.reshape(x.shape[:-1]), *(z.reshape(x.shape) for z in gradients)]
+        (rows, others), shape = self._rows_and_rest(arrays), arrays[0].shape
+        flat = *(z.reshape(1, -1, shape[-1]) for z in rows), *(z.reshape(1, -1, 1) for z in others)
+        losses, *gradients = map_rows("row_loss", functools.partial(self._on_row, wanted), *flat)
+        return [losses.reshape(shape[:-1]), *(z.reshape(shape) for z in gradients)]
 
 
 def _across_devices(

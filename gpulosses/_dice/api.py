@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.arguments import (
@@ -280,14 +281,16 @@ def _dice_loss(
         has_pixels = jnp.any(jnp.broadcast_to(pixels.kept_or_all()[..., None], x.shape), axes)
         factors *= jnp.where(has_pixels, weights[..., None], 0)
     options, num_classes = [fit_like(per_class, "smooth", smooth), factors], x.shape[-1]
+    first_class = int(ignore_background and num_classes > 1)
 
     def finish(tp: Array, errors: Array, smooth: Array, factors: Array) -> Array:
         losses = _share(errors, tp + smooth) * factors
-        if ignore_background and num_classes > 1:
-            losses = losses[..., 1:]
         if reduction == "none":
-            return losses
-        return jnp.sum(losses, axis=-1) if reduction == "sum" else jnp.mean(losses, axis=-1)
+            return losses[..., first_class:]
+        if first_class:  # A kernel cannot slice a row.
+            classes = lax.broadcasted_iota(jnp.int32, losses.shape, losses.ndim - 1)
+            losses = jnp.where(classes < first_class, 0, losses)
+        return jnp.sum(losses, axis=-1) / (1 if reduction == "sum" else num_classes - first_class)
 
     if counter.may_use_kernel(x, reduction != "none", *arrays):
         return counter.losses_in_kernel(finish, options, *arrays)

@@ -1,6 +1,7 @@
 """From pixels to soft counts, in XLA or in the kernels, and from those to each example's loss."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,17 +11,21 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gpulosses._core.arguments import static_shape
-from gpulosses._core.dispatch import Implementation, Need, Op, float32_only
+from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
 from gpulosses._core.early_gradients import Positions, with_early_gradients
 from gpulosses._core.partitioning import Split, numbered
 from gpulosses._core.reduction import Aggregation, Reducer
-from gpulosses._core.row_losses import short_row_kernel, takes_gradient_of
+from gpulosses._core.row_losses import is_large, short_row_kernel, takes_gradient_of
 from gpulosses._core.sharding import broadcast_like, row_template, sharded_with
 from gpulosses._dice.arguments import classes_last
 from gpulosses._dice.counts import soft_counts
 
 # A block takes the pixels of one example, so with fewer most of its threads would be idle.
 _MIN_ENTRIES_PER_EXAMPLE = 2**11
+# Idle threads cost nothing while the card has room for all the blocks at once.
+_FEW_EXAMPLES = 2**10
+# Up to these, one block takes a whole example sooner than several take the launches of two passes.
+_MAX_ENTRIES_IN_ONE_LAUNCH, _MAX_PIXELS_IN_ONE_LAUNCH = 2**13, 2**10
 _PER_CLASS = "examples", None
 
 
@@ -62,10 +67,8 @@ class Counter:
             Need(counts_pixels, "the kernel counts over all axes but the batch and the classes"),
             Need(reduces_classes, "the kernel needs a `reduction` over the classes"),
         ]
-        if self.implementation is None:
-            is_large = math.prod(static_shape(x)[1:]) >= _MIN_ENTRIES_PER_EXAMPLE
-            needs.append(Need(is_large, "XLA is faster where each example has so few pixels"))
-        return bool(self._counts_op([x, *arrays[1:]], needs).candidates(x))
+        kernels = [f(self.in_xla, x, needs) for f in (_one_launch_kernel, _one_pass_kernel)]
+        return bool(Op(self.in_xla, kernels, None, self.implementation).candidates(x))
 
     def losses_in_kernel(
         self, finish: Callable[..., Array], options: Sequence[Array], *arrays: Array
@@ -76,27 +79,41 @@ class Counter:
         def reference(_: Array, *inputs: Array) -> Array:
             return finish(*self.in_xla(*inputs[:count]), *inputs[count:])
 
-        def evaluate(wanted: Positions, scale: Array, _: Array, *inputs: Array) -> list[Array]:
-            own, options = inputs[:count], inputs[count:]
+        def in_two_passes(wanted: Positions, *inputs: Array) -> list[Array]:
+            own, (*options, scale) = inputs[:count], inputs[count:]
             losses, pullback = jax.vjp(lambda *x: finish(*x, *options), *self._counts_op(own)(*own))
             if not wanted:
                 return [losses]
             return [losses, *self._gradient_op(own)(*own, *pullback(broadcast_like(scale, losses)))]
+
+        def in_one_launch(wanted: Positions, *inputs: Array) -> list[Array]:
+            from gpulosses._dice import kernel
+
+            (x, y, alpha, beta, *where), (*options, scale) = inputs[:count], inputs[count:]
+            by_class = jnp.broadcast_to(scale, alpha.shape), alpha, beta, *options
+            return kernel.in_one_launch(
+                self.squared, finish, bool(wanted), [x, y, *where], by_class
+            )
+
+        def evaluate(wanted: Positions, scale: Array, _: Array, *inputs: Array) -> Any:
+            run, fallback = (functools.partial(f, wanted) for f in (in_one_launch, in_two_passes))
+            kernels = [_one_launch_kernel(run, inputs[0])]
+            op = Op(fallback, kernels, None, self.implementation, has_fallback=True)
+            return op(*inputs, scale)
 
         losses = with_early_gradients(reference, evaluate, (0,), 1 / static_shape(arrays[0])[0])
         kept = arrays[4].astype(bool) if count > 4 else jnp.array(True)
         x = sharded_with(arrays[0], *map(row_template, [*arrays[2:4], *options]))
         return losses(jnp.ones((), jnp.float32), kept, x, *arrays[1:], *options)
 
-    def _counts_op(self, arrays: Sequence[Array], needs: Sequence[Need] = ()) -> Op:
+    def _counts_op(self, arrays: Sequence[Array]) -> Op:
         def in_kernel(*arrays: Array) -> list[Array]:
             from gpulosses._dice import kernel
 
             return kernel.counts(self.squared, *arrays)
 
         split = Split(_axes_of(*arrays), [_PER_CLASS] * 2)
-        kernels = [short_row_kernel("dice", in_kernel, arrays[0], needs)]
-        return Op(self.in_xla, kernels, split, self.implementation)
+        return Op(self.in_xla, [_one_pass_kernel(in_kernel, arrays[0])], split, self.implementation)
 
     def _gradient_op(self, arrays: Sequence[Array]) -> Op:
         """It also takes the cotangents of the counts, last."""
@@ -111,8 +128,32 @@ class Counter:
 
         axes = _axes_of(*arrays)
         split = Split([*axes, _PER_CLASS, _PER_CLASS], axes[:1])
-        kernels = [short_row_kernel("dice", in_kernel, arrays[0], [])]
-        return Op(in_xla, kernels, split, self.implementation)
+        return Op(in_xla, [_one_pass_kernel(in_kernel, arrays[0])], split, self.implementation)
+
+
+def _one_pass_kernel(run: Callable[..., Any], x: Array, needs: Sequence[Need] = ()) -> Kernel:
+    def wins(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
+        return is_large(shape) if fills_blocks.is_met else fills_blocks
+
+    fills_blocks = _fills_blocks(static_shape(x))
+    return short_row_kernel("dice", run, x, needs)._replace(wins=wins)
+
+
+def _one_launch_kernel(run: Callable[..., Any], x: Array, needs: Sequence[Need] = ()) -> Kernel:
+    def wins(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
+        return Need(True, "") if shape[0] <= _FEW_EXAMPLES else _fills_blocks(shape)
+
+    shape = static_shape(x)
+    fits = math.prod(shape[1:]) <= _MAX_ENTRIES_IN_ONE_LAUNCH
+    fits &= math.prod(shape[1:-1]) <= _MAX_PIXELS_IN_ONE_LAUNCH
+    needs = [*needs, Need(fits, "the examples are too large for one launch")]
+    kernel = short_row_kernel("one-launch dice", run, x, needs)
+    return kernel._replace(wins=wins, wins_under_vmap=lambda *_: False)
+
+
+def _fills_blocks(shape: tuple[int, ...]) -> Need:
+    fills = math.prod(shape[1:]) >= _MIN_ENTRIES_PER_EXAMPLE
+    return Need(fills, "XLA is faster where each example has so few pixels")
 
 
 def _axes_of(x: Array, y: Array, *rest: Array) -> list[Any]:

@@ -63,7 +63,7 @@ def _count(
     # One GPU kernel takes only two sums over a leading axis. So the errors are weighed pixel by
     # pixel, and XLA drops FP and FN unless it needs the derivative in `alpha` or `beta`.
     _, over, under = terms(recomputed(x), as_probability(recomputed(y)))
-    each = _weigh(jnp.expand_dims(alpha, axes), over) + _weigh(jnp.expand_dims(beta, axes), under)
+    each = weighted_errors(jnp.expand_dims(alpha, axes), jnp.expand_dims(beta, axes), over, under)
     return tp, straight_through(errors, lax.stop_gradient(jnp.sum(each, axes)))
 
 
@@ -81,7 +81,17 @@ def count_terms(
 def weigh_errors(alpha: Array, beta: Array, *counts: Array) -> tuple[Array, Array]:
     """From TP, FP and FN to TP and `alpha FP + beta FN`."""
     tp, fp, fn = map(_finite_cotangent, counts)
-    return tp, _weigh(alpha, fp) + _weigh(beta, fn)
+    return tp, weighted_errors(alpha, beta, fp, fn)
+
+
+def weighted_errors(alpha: Array, beta: Array, fp: Array, fn: Array) -> Array:
+    return _weigh(alpha, fp) + _weigh(beta, fn)
+
+
+def clip_cotangent(x: Array) -> Array:
+    """With tiny counts and a scaled loss, a count's can overflow and meet a target of 0."""
+    largest = jnp.finfo(x.dtype).max / 4  # The gradient adds and subtracts the three.
+    return jnp.clip(x, -largest, largest)
 
 
 def not_normalised(p: Array, class_axis: int) -> Array:
@@ -131,6 +141,4 @@ def _weigh(weight: Array, count: Array) -> Array:
 
 
 def _finite_cotangent(count: Array) -> Array:
-    """With tiny counts and a scaled loss the cotangent can overflow and meet a target of 0."""
-    largest = jnp.finfo(count.dtype).max / 4  # The gradient adds and subtracts the three.
-    return with_transpose(lambda x: x, lambda x: jnp.clip(x, -largest, largest), count)
+    return with_transpose(lambda x: x, clip_cotangent, count)

@@ -1,23 +1,30 @@
 """The soft counts of a softmax in one pass over the pixels, and their gradient in a second.
 
-Both run formulas of one pixel in `_mosaic.short_rows`. Its marker is 1, or 0 if it is masked, or
-NaN if its mask is invalid.
+Both run formulas of one pixel, in `_mosaic.short_rows` or for small examples in a single launch. A
+pixel's marker is 1, or 0 if it is masked, or NaN if its mask is invalid.
 """
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from gpulosses._categorical.softmax import one_hot
 from gpulosses._core.arguments import as_integers
-from gpulosses._core.numerics import as_probability, nan_where, row_sum
+from gpulosses._core.numerics import as_probability, ceil_div, nan_where, row_sum
 from gpulosses._core.reduction import Aggregation, Reducer
 from gpulosses._core.row_losses import stored_dtype
 from gpulosses._cross_entropy.statistics import exp_shifted
-from gpulosses._dice.counts import count_terms, weigh_errors
+from gpulosses._dice.counts import clip_cotangent, count_terms, weigh_errors, weighted_errors
 from gpulosses._dice.softmax import PerClass, Probabilities, dominates
+from gpulosses._mosaic.lanes import Lanes
+from gpulosses._mosaic.launch import f32_array, launch
+from gpulosses._mosaic.registers import Fragment
+from gpulosses._mosaic.row_groups import exchange_buffer, sum_over_rows
 from gpulosses._mosaic.short_rows import map_rows, sum_rows
 
 
@@ -39,6 +46,83 @@ def gradient(
     logits, *others = _in_rows(x, y, *where)
     formula = functools.partial(_gradient, squared)
     return map_rows("dice_gradient", formula, logits, *cotangents, *others).reshape(x.shape)
+
+
+def in_one_launch(
+    squared: bool,
+    finish: Callable[..., Array],
+    wants_gradient: bool,
+    by_pixel: Sequence[Array],
+    by_class: Sequence[Array],
+) -> list[Array]:
+    """Each example's loss, and the gradient in the logits. A block makes both passes over one.
+
+    Args:
+        squared: as in `counts`.
+        finish: from TP, the errors and the options to an example's loss.
+        wants_gradient: whether there is a second pass.
+        by_pixel: the logits, the targets and any mask.
+        by_class: the loss's cotangent, `alpha`, `beta` and the options, as examples × classes.
+    """
+    arrays = _in_rows(*by_pixel)
+    num_examples, num_pixels, num_classes = arrays[0].shape
+    lanes, vector = Lanes.for_rows(num_classes, itemsize=4), f32_array(num_classes)
+    types = [jax.ShapeDtypeStruct(x.shape[2:] if x.shape[2] > 1 else (), x.dtype) for x in arrays]
+    num_steps = ceil_div(num_pixels, lanes.num_rows)
+
+    def body(inputs: Any, table: Any, losses: Any, *gradients: Any, exchange: Any) -> None:
+        example = Fragment().full(lax.axis_index("block"))
+        options = [
+            lanes.load(table, num_classes, i * num_examples + example) for i in range(len(by_class))
+        ]
+
+        def pixels_at(step: Array) -> tuple[Array, Array, list[Array]]:
+            pixel = step * lanes.num_rows + lanes.row()
+            row = example * num_pixels + jnp.minimum(pixel, num_pixels - 1)
+            loaded = (
+                lanes.load(ref, x.shape[2], row) for ref, x in zip(inputs, arrays, strict=True)
+            )
+            return row, pixel < num_pixels, list(loaded)
+
+        def count(step: Array, sums: list[Array]) -> list[Array]:
+            _, is_real, args = pixels_at(step)
+            terms = lanes.run(functools.partial(_terms, squared), args, types)
+            terms = (jnp.where(lanes.as_vector(is_real), x, 0) for x in terms)
+            return list(map(jnp.add, sums, terms))
+
+        sums = lax.fori_loop(0, num_steps, count, [lanes.fragment.full(jnp.float32(0))] * 3)
+        args = [*(sum_over_rows(lanes, x, exchange) for x in sums), *options]
+        formula = functools.partial(_loss_and_cotangents, finish)
+        loss, *cotangents = lanes.run(formula, args, [vector] * len(args))
+        lanes.store(losses, 1, example, lanes.row() == 0, loss)
+
+        def write_gradient(step: Array, _: None) -> None:
+            row, is_real, (logits, *others) = pixels_at(step)
+            args, shapes = [logits, *cotangents, *others], [types[0], *[vector] * 3, *types[1:]]
+            [result] = lanes.run(functools.partial(_gradient, squared), args, shapes)
+            lanes.store(gradients[0], num_classes, row, is_real, result)
+
+        if wants_gradient:
+            lax.fori_loop(0, num_steps, write_gradient, None)
+
+    flat = [x.ravel() for x in arrays]
+    results = [f32_array(num_examples), jax.ShapeDtypeStruct(flat[0].shape, flat[0].dtype)]
+    kernel = launch(
+        body, "dice", results[: 1 + wants_gradient], num_examples, exchange=exchange_buffer(lanes)
+    )
+    # As one array, the options take one launch to fill.
+    losses, *gradients = kernel(flat, jnp.stack(by_class).ravel())
+    return [losses, *(x.reshape(by_pixel[0].shape) for x in gradients)]
+
+
+def _loss_and_cotangents(finish: Callable[..., Array], *arrays: PerClass) -> list[Array]:
+    counts, (scale, alpha, beta, *options) = arrays[:3], arrays[3:]
+
+    def loss_of(tp: PerClass, fp: PerClass, fn: PerClass) -> Array:
+        return finish(tp, weighted_errors(alpha, beta, fp, fn), *options)
+
+    loss, pullback = jax.vjp(loss_of, *counts)
+    return [loss, *map(clip_cotangent, pullback(jnp.max(scale)))]
 
 
 def _in_rows(x: Array, y: Array, *where: Array) -> list[Array]:

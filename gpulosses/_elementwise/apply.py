@@ -20,6 +20,7 @@ from gpulosses._core.autodiff import (
 )
 from gpulosses._core.compat import pads_sum
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, has_entries
+from gpulosses._core.fusion import stored_if_few
 from gpulosses._core.partitioning import Split, numbered
 from gpulosses._core.reduction import Aggregation, Reducer
 from gpulosses._core.sharding import broadcast_like
@@ -59,7 +60,7 @@ def apply_formula(
 
     def prepare(
         arrays: Sequence[Array], aggregation: Aggregation
-    ) -> tuple[Reducer, Callable[[], Array]]:
+    ) -> tuple[Reducer, Callable[..., Array]]:
         rest = dict(zip(named, arrays, strict=True))
         x, *others = as_floats(**{name: rest.pop(name) for name in inputs})
         where, weights = rest.pop("where", None), rest.pop("weights", None)
@@ -67,7 +68,11 @@ def apply_formula(
             weights = fit_like(x, "weights", weights) * rest.pop("weight_scale")
         reducer = Reducer(x, dataclasses.replace(aggregation, where=where, weights=weights))
         fitted = {name: fit_like(x, name, option) for name, option in rest.items()}
-        return reducer, lambda: reducer.reduce(formula(*map(reducer.mask, (x, *others)), **fitted))
+
+        def reduced(store: Formula = lambda losses: losses) -> Array:
+            return reducer.reduce(store(formula(*map(reducer.mask, (x, *others)), **fitted)))
+
+        return reducer, reduced
 
     def scaled(*arrays_and_scale: Array) -> Array:
         _, losses = prepare(arrays_and_scale[:-1], Aggregation())
@@ -100,7 +105,7 @@ def apply_formula(
     split = _split([*(x.shape for x in named.values()), ()])
     op = Op(jax.value_and_grad(scaled_sum), [kernel], split, implementation)
     if not op.candidates(*named.values()):
-        return reduced()
+        return reduced(stored_if_few)  # Only a costly formula has a kernel.
     explanation.record("xla", "the kernel wins only with a gradient in the predictions", False)
 
     def vjp(wanted: Sequence[bool], x: Array, *rest: Array) -> tuple[Array, Pullback]:

@@ -9,16 +9,13 @@ from jaxtyping import Array, ArrayLike
 
 from gpulosses._core import broadcasts
 from gpulosses._core.arguments import fit_like, fit_to
-from gpulosses._core.autodiff import straight_through
 from gpulosses._core.axes import Axis, RowReducer, as_vectors, entry_mask
-from gpulosses._core.dispatch import Implementation
+from gpulosses._core.dispatch import Implementation, Need
 from gpulosses._core.jit import NON_NEGATIVE, POSITIVE, compiled
-from gpulosses._core.numerics import positive_part
 from gpulosses._core.reduction import Aggregation, AxisName, Reducer, Reduction
 from gpulosses._core.row_losses import RowLoss
+from gpulosses._embeddings import triplets
 from gpulosses._embeddings.cosines import on_row, similarity_and_distance
-from gpulosses._embeddings.lengths import difference, distances_from
-from gpulosses._embeddings.norms import norm
 
 
 @compiled(epsilon=NON_NEGATIVE)
@@ -130,6 +127,7 @@ def triplet_margin_loss(
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Array:
     """The triplet loss: an anchor should be nearer its positive than its negative, by a margin.
 
@@ -150,6 +148,7 @@ def triplet_margin_loss(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each triplet, or a scalar if reduced.
@@ -168,13 +167,25 @@ def triplet_margin_loss(
     where = entry_mask(where, a, axis)
     reducer = RowReducer(a, axis, Aggregation(where, weights, reduction, axis_name))
     degree, eps = fit_to("norm_degree", norm_degree, (), a.dtype), fit_to("eps", eps, (), a.dtype)
-    a, *others = map(reducer.take, (a, p, n))
+    # A scalar saves the kernel the launch that would fill an array.
+    margin = fit_like(reducer.ones if jnp.ndim(margin) else eps, "margin", margin)
     is_euclidean = isinstance(norm_degree, int | float) and norm_degree == 2
-    lengths = distances_from(a, others, eps) if is_euclidean else None
-    sizes = lengths or [None, None]
-    near, far = (norm(a - x, degree, eps, size) for x, size in zip(others, sizes, strict=True))
-    gap = straight_through(near - far, difference(*lengths)[..., 0]) if lengths else near - far
-    return reducer.reduce(positive_part(gap + fit_like(near, "margin", margin)))
+    rows = RowLoss(
+        "triplet",
+        (anchors, positives, negatives),
+        triplets.euclidean,
+        triplets.on_row,
+        implementation,
+        num_gradients=3,
+        wins_when_small=True,
+        needs=[Need(is_euclidean, "the kernel needs a `norm_degree` that is the Python number 2")],
+    )
+    if (result := rows.in_kernel(reducer, *map(reducer.rows, (a, p, n)), margin, eps)) is not None:
+        return result
+    arrays = *map(reducer.take, (a, p, n)), margin, eps
+    return reducer.reduce(
+        triplets.euclidean(*arrays) if is_euclidean else triplets.of_any_degree(*arrays, degree)
+    )
 
 
 def _cosine_inputs(
@@ -203,9 +214,8 @@ def _compare(
     def losses(a: Array, b: Array, epsilon: Array) -> Array:
         return similarity_and_distance(a, b, epsilon, are_repeated)[is_distance]
 
-    rows = RowLoss(
-        "cosine", given, losses, functools.partial(on_row, is_distance), implementation, 2
-    )
+    formula = functools.partial(on_row, is_distance)
+    rows = RowLoss("cosine", given, losses, formula, implementation, 2, wins_when_small=True)
     if (result := rows.in_kernel(reducer, reducer.rows(a), reducer.rows(b), epsilon)) is not None:
         return result
     return reducer.reduce(losses(reducer.take(a), reducer.take(b), epsilon))

@@ -16,7 +16,6 @@ from gpulosses._embeddings.lengths import (
     PerVector,
     Vectors,
     angle_between,
-    length_in_one_pass,
     length_of,
 )
 
@@ -26,7 +25,7 @@ Scalar = Float[Array, ""]
 
 def normalize(x: Vectors) -> Vectors:
     """`x / |x|`, or 0 for a zero vector."""
-    return _direction(x, length_in_one_pass(x))[0]
+    return _direction(x, length_of(x))[0]
 
 
 def divide(x: Array, divisor: Array) -> Array:

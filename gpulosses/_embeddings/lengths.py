@@ -63,12 +63,14 @@ class Angle(NamedTuple):
     projections: tuple[PerVector, PerVector]
 
 
-def length_of(x: Vectors) -> Length:
-    """In two passes, of which the first finds the largest entry."""
+def length_of(x: Vectors, eps: Float[Array, ""] | None = None) -> Length:
+    """In two passes, of which the first finds the largest entry. `eps` is added under the root."""
     x = lax.stop_gradient(x)
     largest = jnp.max(jnp.abs(x), axis=-1, keepdims=True, initial=0)
+    largest = largest if eps is None else jnp.maximum(largest, jnp.sqrt(eps))
     scale = jnp.where(largest == jnp.inf, 0, 1 / power_of_two_near(largest))
-    return Length(scale, jnp.sqrt(row_sum(jnp.square(_rescale(x, scale)))))
+    squares = row_sum(jnp.square(_rescale(x, scale)))
+    return Length(scale, jnp.sqrt(squares if eps is None else squares + eps * scale * scale))
 
 
 def length_in_one_pass(x: Vectors) -> Length:
@@ -77,9 +79,9 @@ def length_in_one_pass(x: Vectors) -> Length:
 
 def difference(first: Length, second: Length) -> PerVector:
     """It can be finite where the two lengths overflow."""
-    is_alike = (first.scale == second.scale) & (first.scale != 0)
-    scaled = divide_or_zero(first.scaled - second.scaled, first.scale)
-    return jnp.where(is_alike, scaled, first.value - second.value)
+    common = jnp.minimum(first.scale, second.scale)
+    a, b = (x.scaled * divide_or_zero(common, x.scale) for x in (first, second))
+    return jnp.where(common == 0, first.value - second.value, divide_or_zero(a - b, common))
 
 
 def distances_from(a: Vectors, others: Sequence[Vectors], eps: Float[Array, ""]) -> list[Length]:

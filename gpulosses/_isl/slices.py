@@ -17,7 +17,7 @@ from gpulosses._isl.directions import in_blocks
 from gpulosses._isl.gaps import clip_to_finite
 from gpulosses._isl.reference import MAX_ELEMENTWISE_DIM
 from gpulosses._isl.sorting import KEPT, Rows
-from gpulosses._isl.summaries import Summary, centre_of, summarize
+from gpulosses._isl.summaries import Extremes, centre_of, extremes_of, zero_shares_of
 
 _PROJECTIONS_PER_BLOCK = 2**25
 
@@ -51,11 +51,11 @@ class Slices:
         return (fake[:, :, None] - real[:, None]).reshape(len(fake), -1)
 
     def zero_shares(self) -> Float[Array, "2 dim"]:
-        return jnp.stack([x.zero_share for x in self._summaries])
+        return jnp.stack(zero_shares_of(self.fake, self.real))
 
     def extent(self) -> Float[Array, ""]:
         """The largest difference between two values of one entry."""
-        fake, real = self._summaries
+        fake, real = self._extremes
         lowest, highest = (
             jnp.minimum(fake.lowest, real.lowest),
             jnp.maximum(fake.highest, real.highest),
@@ -64,13 +64,13 @@ class Slices:
 
     def cannot_be_ordered(self) -> Bool[Array, ""]:
         """Whether there is a NaN, or the same infinity in both samples."""
-        fake, real = self._summaries
+        fake, real = self._extremes
         share_infinity = jnp.minimum(fake.highest, real.highest) == jnp.inf
         share_infinity |= jnp.maximum(fake.lowest, real.lowest) == -jnp.inf
         return jnp.any(share_infinity | jnp.isnan(fake.highest) | jnp.isnan(real.highest))
 
     def has_infinity(self) -> Bool[Array, " dim"]:
-        fake, real = (jnp.isinf(x.lowest) | jnp.isinf(x.highest) for x in self._summaries)
+        fake, real = (jnp.isinf(x.lowest) | jnp.isinf(x.highest) for x in self._extremes)
         return fake | real
 
     def map(
@@ -100,8 +100,8 @@ class Slices:
         return collectives.from_parts(results, axis_name)[: self.num_directions]
 
     @functools.cached_property
-    def _summaries(self) -> list[Summary]:
-        return [summarize(x) for x in (self.fake, self.real)]
+    def _extremes(self) -> list[Extremes]:
+        return extremes_of(self.fake, self.real)
 
     def _project(self, fake: Array, real: Array, directions: Array | None) -> tuple[Rows, Rows]:
         if directions is None or self._centre is None:

@@ -27,6 +27,21 @@ KEPT = "gpulosses_from_a_sort"  # Names what a `jax.checkpoint` should not work 
 
 def sort_rows(rows: Rows, implementation: Implementation) -> tuple[Rows, Order]:
     """Each row in ascending order, and where its entries came from. Ties keep their order."""
+    order = _order_of(rows, implementation)
+    return take_along_rows(rows, order), order
+
+
+def sort_both(first: Rows, second: Rows, implementation: Implementation) -> list[Rows]:
+    """Rows of one length share a sort. On short ones, that takes no longer than either would."""
+    if first.shape != second.shape or first.shape[1] > _MAX_KERNEL_ROW:
+        return [sort_rows(x, implementation)[0] for x in (first, second)]
+    # Interleaved, the two stay on the same devices if the rows are sharded.
+    both = lax.collapse(jnp.stack(lax.stop_gradient([first, second]), axis=1), 0, 2)
+    orders = _order_of(both, implementation).reshape(len(first), 2, -1)
+    return [take_along_rows(x, orders[:, i]) for i, x in enumerate((first, second))]
+
+
+def _order_of(rows: Rows, implementation: Implementation) -> Order:
     # Integers in the same order are cheaper to compare.
     bits = lax.bitcast_convert_type(lax.stop_gradient(rows), f"int{8 * rows.dtype.itemsize}")
     keys = jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
@@ -39,8 +54,7 @@ def sort_rows(rows: Rows, implementation: Implementation) -> tuple[Rows, Order]:
     ]
     kernel = Kernel("sort", _kernel, [], needs, smem_bytes=16 * min(length, _MAX_KERNEL_ROW // 2))
     [order] = Op(_reference, [kernel], Split(axes, axes), implementation)(keys)
-    order = checkpoint_name(order, KEPT)
-    return take_along_rows(rows, order), order
+    return checkpoint_name(order, KEPT)
 
 
 def take_along_rows(rows: Rows, order: Order) -> Rows:

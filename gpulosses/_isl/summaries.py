@@ -1,6 +1,6 @@
 """What ISL needs to know about each entry of a sample, in few kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gpulosses._core.compat import materialize
+from gpulosses._core.fusion import reduce_together
 from gpulosses._core.numerics import ceil_div
 from gpulosses._isl.gaps import clip_to_finite
 
@@ -15,32 +16,47 @@ PerEntry = Float[Array, " dim"]
 
 _SAMPLES_FOR_CENTRE = 9
 # On a GPU, XLA gives one block all the rows of 32 columns, so a tall array leaves the card idle.
-_MAX_ROWS_PER_BLOCK, _ROWS_PER_GROUP = 1024, 128
+# It is first reduced to about this many groups of rows.
+_NUM_GROUPS, _MAX_ROWS_PER_GROUP = 64, 128
 
 
-class Summary(NamedTuple):
-    """The extremes are NaN if the entry ever is. `zero_share` is that of exact zeros."""
+class Extremes(NamedTuple):
+    """They are NaN if the entry ever is."""
 
     lowest: PerEntry
     highest: PerEntry
-    zero_share: PerEntry
 
 
-def summarize(samples: Float[Array, "N dim"]) -> Summary:
+def extremes_of(*samples: Float[Array, "_ dim"]) -> list[Extremes]:
     # XLA would fuse an array's other users into its reduction, which is then several times slower.
-    x, to_count = materialize([lax.stop_gradient(samples)] * 2)
+    terms = [x for x in materialize(lax.stop_gradient(samples)) for _ in Extremes._fields]
+    count = len(samples)
+    found = _reduce_rows([jnp.minimum, jnp.maximum] * count, terms, [jnp.inf, -jnp.inf] * count)
+    return list(map(Extremes, found[::2], found[1::2]))
 
-    def reduce(function: Callable[..., Array], terms: Array, padding: float) -> PerEntry:
-        # Without `materialize`, XLA may fuse a reduction into a user that has few threads.
-        if len(x) > _MAX_ROWS_PER_BLOCK:
-            terms = jnp.pad(
-                terms, ((0, -len(x) % _ROWS_PER_GROUP), (0, 0)), constant_values=padding
-            )
-            terms = materialize(function(terms.reshape(-1, _ROWS_PER_GROUP, x.shape[1]), axis=1))
-        return materialize(function(terms, axis=0))
 
-    zeros = len(x) - reduce(jnp.sum, one_unless_zero(jnp.abs(to_count)), 0)
-    return Summary(reduce(jnp.min, x, jnp.inf), reduce(jnp.max, x, -jnp.inf), zeros / len(x))
+def zero_shares_of(*samples: Float[Array, "_ dim"]) -> list[PerEntry]:
+    """The share of exact zeros."""
+    terms = [one_unless_zero(jnp.abs(x)) for x in materialize(lax.stop_gradient(samples))]
+    counts = _reduce_rows([jnp.add] * len(terms), terms, [0] * len(terms))
+    return [(len(x) - count) / len(x) for x, count in zip(samples, counts, strict=True)]
+
+
+def _reduce_rows(
+    operations: Sequence[Callable[..., Array]], terms: Sequence[Array], paddings: Sequence[float]
+) -> list[PerEntry]:
+    height, dim = max(map(len, terms)), terms[0].shape[1]
+    size = min(ceil_div(height, _NUM_GROUPS), _MAX_ROWS_PER_GROUP)
+    size = size if height > 2 * _NUM_GROUPS else 1
+    terms = [
+        jnp.pad(x, ((0, height + -height % size - len(x)), (0, 0)), constant_values=padding)
+        for x, padding in zip(terms, paddings, strict=True)
+    ]
+    # Without `materialize`, XLA may fuse a reduction into a user that has few threads.
+    if size > 1:
+        groups = [x.reshape(-1, size, dim) for x in terms]
+        terms = materialize(reduce_together(operations, groups, [1]))
+    return materialize(reduce_together(operations, terms, [0]))
 
 
 def one_unless_zero(sizes: Array) -> Array:

@@ -103,7 +103,7 @@ def rank_divergence(
     return nan_unless_shared(loss, directions, axis_name)
 
 
-@compiled("num_directions", p=Range("1 or more", lambda x: x >= 1))
+@compiled("num_directions", p=Range("1 or more", lambda x: x >= 1, static=(2,)))
 def sliced_wasserstein_distance(
     fake: Real[ArrayLike, " M *event"],
     real: Real[ArrayLike, " N *event"],
@@ -150,6 +150,6 @@ def sliced_wasserstein_distance(
     """
     fake, real = arguments.pooled_samples(fake, real)
     directions = arguments.unless_scalar(fake, real, key, num_directions, directions)
-    p = arguments.as_positive_scalar("p", p)
+    p = p if isinstance(p, int | float) else arguments.as_positive_scalar("p", p)
     distance = wasserstein.sliced_distance(fake, real, directions, p, axis_name, implementation)
     return nan_unless_shared(distance, directions, axis_name)

@@ -11,30 +11,30 @@ from gpulosses._core.autodiff import straight_through
 from gpulosses._core.collectives import AxisName, any_across
 from gpulosses._core.dispatch import Implementation
 from gpulosses._core.numerics import nan_where
+from gpulosses._embeddings.lengths import length_in_one_pass
 from gpulosses._embeddings.norms import norm
 from gpulosses._isl.gaps import infinity_threshold
 from gpulosses._isl.slices import Slices
-from gpulosses._isl.sorting import Rows, sort_rows
+from gpulosses._isl.sorting import Rows, sort_both
 
 
 def sliced_distance(
     fake: Array,
     real: Array,
     directions: Array | None,
-    p: Array,
+    p: Array | float,
     axis_name: AxisName,
     implementation: Implementation,
 ) -> Float[Array, ""]:
     """`directions=None` stands for scalar samples."""
     slices = Slices(fake, real, directions, axis_name)
-    p = p.astype(slices.dtype)
 
-    def of_rows(*samples: Rows) -> Array:
-        return _power_mean(*_quantile_gaps(*(sort_rows(x, implementation)[0] for x in samples)), p)
+    def of_rows(fake: Rows, real: Rows) -> Array:
+        return _power_mean(*_quantile_gaps(*sort_both(fake, real, implementation)), p)
 
     distances = slices.map(of_rows, finite=_huge_for_infinite)
     distance = _power_mean(distances, np.full(1, 1 / len(distances)), p)
-    is_seen = True if slices.directions is None else jnp.any(slices.directions != 0, axis=0)
+    is_seen = True if slices.directions is None else jnp.abs(slices.directions).max(axis=0) != 0
     is_far = any_across(slices.has_infinity() & is_seen, axis_name)
     distance = straight_through(distance, jnp.where(is_far, jnp.inf, distance))
     return nan_where(distance, any_across(slices.cannot_be_ordered(), axis_name))
@@ -58,7 +58,9 @@ def _quantile_gaps(fake: Rows, real: Rows) -> tuple[Rows, np.ndarray]:
     return gaps, np.diff(starts, append=m * n) / (m * n)
 
 
-def _power_mean(x: Array, weights: np.ndarray, p: Array) -> Array:
+def _power_mean(x: Array, weights: np.ndarray, p: Array | float) -> Array:
     """`(Σ weight |x|^p)^(1/p)` over the last axis. No power overflows. At 0 the gradient is 0."""
-    factors = lax.broadcast_to_rank(jnp.asarray(weights, x.dtype) ** (1 / p), x.ndim)
-    return norm(x * factors, p, jnp.zeros_like(p), None)
+    degree = jnp.asarray(p, x.dtype)
+    x *= lax.broadcast_to_rank(jnp.asarray(weights, x.dtype) ** (1 / degree), x.ndim)
+    is_euclidean = isinstance(p, int | float) and p == 2
+    return norm(x, degree, jnp.zeros_like(degree), length_in_one_pass(x) if is_euclidean else None)

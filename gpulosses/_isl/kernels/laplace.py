@@ -2,9 +2,11 @@
 
 A block sorts the sources, and scans them from both sides. Then each target finds its two
 neighbours among them by bisection. So the targets are never sorted, and nothing is put back in
-order. Sources that do not fit are taken a chunk at a time, as their sums add up.
+order. Sources that do not fit are taken a chunk at a time, as their sums add up. With so
+few samples that each has a thread, comparing all pairs is quicker.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -25,7 +27,7 @@ from gpulosses._mosaic.registers import Fragment, PerThread, load_per_thread, ze
 Point = tuple[PerThread, PerThread]  # A position, and a decayed sum there.
 
 _TARGETS_PER_THREAD = 8  # A bisection waits for each load, so several run side by side.
-_UNROLL = 4
+_UNROLL, _UNROLLED_PAIRS = 4, 8
 
 
 def sums(
@@ -39,6 +41,8 @@ def sums(
     num_batches = pl.cdiv(num_targets, batch.shape[0])
     # With few directions, several blocks repeat the sort and divide up the targets.
     num_splits, split_size = split_evenly(num_batches, 2 * NUM_SMS // count)
+    are_few = max(num_sources, num_targets) <= WARPGROUP
+    sums_at = functools.partial(*((_all_pairs, num_sources) if are_few else (_look_up, row)))
 
     def body(targets_ref: Any, rates_ref: Any, *refs: Any, buffers: Any) -> None:
         inputs, outputs = refs[: 1 + len(weights)], refs[1 + len(weights) :]
@@ -49,14 +53,17 @@ def sums(
         def _(chunk: Array) -> None:
             size = jnp.minimum(row.length, num_sources - chunk * row.length)
             start = direction * num_sources + chunk * row.length
-            _sort_and_scan(row, inputs, start, size, rate, buffers)
+            if are_few:
+                _share_sources(inputs, start, size, buffers)
+            else:
+                _sort_and_scan(row, inputs, start, size, rate, buffers)
 
             @pl.loop(first_batch, jnp.minimum(first_batch + split_size, num_batches))
             def _(step: Array) -> None:
                 index = step * batch.shape[0] + batch.iota()
                 places = direction * num_targets + jnp.minimum(index, num_targets - 1)
                 points = intrinsics.gather(targets_ref, places, batch)
-                results = masses(*_look_up(row, buffers, points, rate), size, num_sources)
+                results = masses(*sums_at(buffers, points, rate), size, num_sources)
                 for ref, result in zip(outputs, results, strict=False):
                     if num_chunks > 1:
                         result += jnp.where(chunk > 0, intrinsics.gather(ref, places, batch), 0)
@@ -69,6 +76,27 @@ def sums(
     rates = -jnp.maximum(math.log2(math.e) / scales, np.finfo(np.float32).tiny)
     flat = kernel(targets.ravel(), rates, *map(jnp.ravel, (sources, *weights)))
     return [x.reshape(targets.shape) for x in flat]
+
+
+def _share_sources(inputs: Any, start: Array, size: Array, buffers: Any) -> None:
+    """Leaves the sources and their weights in the first two buffers."""
+    places = start + jnp.minimum(Fragment().iota(), size - 1)
+    positions, *given = (intrinsics.gather(ref, places, Fragment()) for ref in inputs)
+    weights = given[0] if given else Fragment().full(1.0)
+    share([positions, weights], [x.at[pl.ds(0, WARPGROUP)] for x in buffers[:2]])
+
+
+def _all_pairs(count: int, buffers: Any, points: Array, rate: Array) -> tuple[Array, Array, Array]:
+    """As `_look_up`, after `_share_sources`."""
+
+    def add(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        position, weight = (Fragment().full(x[index]) for x in buffers[:2])
+        is_below, term = position < points, _decayed(position, weight, points, rate)
+        below, left, right = sums
+        below += is_below.astype(jnp.int32)
+        return below, left + jnp.where(is_below, term, 0), right + jnp.where(is_below, 0, term)
+
+    return fold(count, add, (Fragment().full(0), zeros(), zeros()), min(count, _UNROLLED_PAIRS))
 
 
 def _sort_and_scan(
