@@ -64,6 +64,10 @@ def _vectors(key: PRNGKeyArray, *shape: int) -> tuple[Array, Array]:
     return a, a + b
 
 
+def _triplets(key: PRNGKeyArray, *shape: int) -> tuple[Array, ...]:
+    return _normals(key, shape, shape, shape)
+
+
 def _matches(key: PRNGKeyArray, *shape: int) -> tuple[Array, ...]:
     return tuple((x / shape[1] ** 0.5).astype(jnp.bfloat16) for x in _vectors(key, *shape))
 
@@ -132,6 +136,7 @@ _cross_entropy = functools.partial(
 _soft_labels = functools.partial(gpulosses.softmax_cross_entropy, reduction="mean")
 _divergence = functools.partial(gpulosses.kl_divergence, reduction="mean")
 _cosine = functools.partial(gpulosses.cosine_distance, reduction="mean")
+_triplet = functools.partial(gpulosses.triplet_margin_loss, reduction="mean")
 _crps = functools.partial(gpulosses.crps, reduction="mean")
 
 
@@ -191,7 +196,9 @@ CASES = [
     Case("few classes", _cross_entropy, _short_labels, (300007, 101), (37, 11)),
     Case("few soft labels", _soft_labels, _short_distributions, (30011, 1000), (5, 300), 4e-3),
     Case("cosine", _cosine, _vectors, (30011, 768), (3, 1030), argnums=(0, 1)),
-    Case("dice", _dice, _short_distributions, (4, 511, 509, 19), (2, 9, 11, 19), 4e-3),
+    Case("triplet", _triplet, _triplets, (30011, 130), (9, 21), argnums=(0, 1, 2)),
+    Case("dice", _dice, _short_distributions, (4, 511, 509, 19), (2, 15, 15, 19), 4e-3),
+    Case("small dice", _dice, _short_distributions, (301, 15, 17, 11), (2, 3, 5, 7), 4e-3),
     Case("CLIP", _clip, _matches, (20011, 760), (70, 24), 1e-2, (0, 1)),
     Case("SigLIP", _siglip, _matches, (4099, 1152), (70, 24), 1e-2, (0, 1)),
     Case("SupCon", _supervised, _classes, (4099, 128), (70, 24), 3e-3),
@@ -205,6 +212,7 @@ CASES = [
     Case("stored ISL", _isl, _samples, (509, 10, 130, 787), (9, 3, 5, 256), 5e-3, (0, 2)),
     Case("wide ISL", _isl, _samples, (4099, 10, 500, 67), (20, 3, 5, 12), 1e-3, (0, 2)),
     Case("pooled ISL", _pooled, _pools, (5003, 1001, 67, 3), (131, 70, 2, 2), 1e-3, (0, 1)),
+    Case("small pooled ISL", _pooled, _pools, (127, 41, 67, 3), (11, 7, 2, 2), 1e-3, (0, 1)),
     Case("sort", _wasserstein, _pools, (1001, 300, 67, 3), (131, 70, 2, 2), 1e-3, (0, 1)),
     Case("power step", _power_iteration, _matrix_and_vector, (4099, 4096), (12, 128)),
     Case("short power steps", _power_iteration, _matrix_and_vector, (301, 199), (170, 99)),

@@ -29,7 +29,7 @@ jax.config.update("jax_platforms", "cpu")
 
 from tests import kernels, meshes  # noqa: E402
 
-NEED_ALL_SAMPLES = "pooled ISL", "sort", "CLIP", "SigLIP", "SupCon", "NT-Xent"
+NEED_ALL_SAMPLES = "pooled ISL", "small pooled ISL", "sort", "CLIP", "SigLIP", "SupCon", "NT-Xent"
 NEED_ALL_SAMPLES += "differences", "distance products"
 DESCRIPTION = """
 gpu_device_info {{

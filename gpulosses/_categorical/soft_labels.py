@@ -25,7 +25,7 @@ from gpulosses._core.explanation import explained
 from gpulosses._core.jit import FRACTION, NEGATIVE, NON_NEGATIVE, POSITIVE, compiled
 from gpulosses._core.numerics import as_probability, nan_where
 from gpulosses._core.reduction import Aggregation, AxisName, Reduction
-from gpulosses._core.row_losses import RowLoss
+from gpulosses._core.row_losses import RowLoss, as_row_option
 from gpulosses._cross_entropy.backends import MAX_SHORT_ROW
 from gpulosses._cross_entropy.soft_backends import long_row_kernels
 
@@ -165,6 +165,7 @@ def poly_loss_cross_entropy(
     weights: ArrayLike | None = None,
     reduction: Reduction = "none",
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Array:
     """PolyLoss: the softmax cross-entropy plus a term that is linear in the probabilities.
 
@@ -181,6 +182,7 @@ def poly_loss_cross_entropy(
         reduction: `"none"`, `"sum"`, `"mean"` over the unmasked weight, or `"mean_over_count"`,
             which ignores the weights in its denominator and so suits those of both signs.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         One loss for each example, or a scalar if reduced.
@@ -197,9 +199,11 @@ def poly_loss_cross_entropy(
     x, y = as_vectors(axis, logits=logits, labels=labels)
     where = entry_mask(where, x, axis)
     reducer = RowReducer(x, axis, Aggregation(where, weights, reduction, axis_name))
-    x, y = reducer.take(x, -jnp.inf), reducer.take(y)
-    epsilon = fit_like(reducer.ones, "epsilon", epsilon)
-    return reducer.reduce(SoftLabelLoss.of(logits, labels)(x, y, epsilon))
+    epsilon, losses = as_row_option(reducer, "epsilon", epsilon), SoftLabelLoss.of(logits, labels)
+    rows = RowLoss("PolyLoss", (logits, labels), losses, losses.on_row, implementation)
+    if (result := rows.in_kernel(reducer, reducer.rows(x), reducer.rows(y), epsilon)) is not None:
+        return result
+    return reducer.reduce(losses(reducer.take(x, -jnp.inf), reducer.take(y), epsilon))
 
 
 @compiled(log_floor=NEGATIVE, gradient_floor=POSITIVE)

@@ -17,6 +17,7 @@ from gpulosses._core.arguments import static_shape
 from gpulosses._core.autodiff import add_up, partial_jvp, perturbed, with_derivatives_of
 from gpulosses._core.compat import block_cse, custom_jvp, materialize
 from gpulosses._core.numerics import row_sum
+from gpulosses._core.sharding import broadcast_like, row_template
 
 # Up to here, XLA on a GPU can hold a row in registers while it takes several sums in turn.
 _MAX_SHORT_ROW = 4096
@@ -28,7 +29,7 @@ _MAX_FEW_ROWS, _MAX_FEW_ENTRIES = 2**12, 2**22
 
 @dataclasses.dataclass(frozen=True)
 class SoftLabelLoss:
-    """A function of logits x, labels y and, for PolyLoss, each row's `epsilon`.
+    """A function of logits x, labels y and, for PolyLoss, one `epsilon` or each row's.
 
     Those come in their compute dtype. The attributes are the dtypes that the user gave.
     """
@@ -43,7 +44,7 @@ class SoftLabelLoss:
     def __call__(self, x: Logits, y: Logits, *epsilon: PerRow) -> PerRow:
         losses = custom_jvp(lambda *arrays: self.evaluate(*arrays)[0])
         losses.defjvp(self._jvp, symbolic_zeros=True)
-        return losses(x, y, *epsilon)
+        return losses(x, y, *(broadcast_like(z, row_template(x)) for z in epsilon))
 
     def reference(self, x: Logits, y: Logits, epsilon: PerRow | None = None) -> PerRow:
         """The definition, which gives every derivative but the first in the logits."""
@@ -62,11 +63,11 @@ class SoftLabelLoss:
         losses, gradient = form(x, y, epsilon[0][..., None] if epsilon else None)
         return losses[..., 0], gradient
 
-    def on_row(self, x: Logits, y: Logits) -> tuple[Array, Logits]:
+    def on_row(self, x: Logits, y: Logits, epsilon: Array | None = None) -> tuple[Array, Logits]:
         """The loss and its gradient, for a kernel that holds the row in registers."""
         s, e = self._shift(x, _max(x))
         sums = RowSums.of(*map(row_sum, RowSums.terms(y, s, e)))
-        return sums.loss(None), sums.gradient(None).at(y, e)
+        return sums.loss(epsilon), sums.gradient(epsilon).at(y, e)
 
     def _in_two_passes(self, x: Logits, y: Logits, epsilon: Array | None) -> tuple[Array, Logits]:
         """One for the losses and one for the gradient, which must share nothing."""

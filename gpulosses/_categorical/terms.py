@@ -6,11 +6,13 @@ from jaxtyping import Array
 from gpulosses._categorical.softmax import Logits
 from gpulosses._core.arguments import static_shape
 from gpulosses._core.compat import block_cse
+from gpulosses._core.fusion import stored_if_few
 from gpulosses._core.reduction import Aggregation, Reducer
 
 
 def reduce_terms(terms: Logits, reducer: Reducer, aggregation: Aggregation) -> Array:
     """`reducer.reduce(terms.sum(-1))`. `reducer` was made from `aggregation`."""
+    terms = stored_if_few(terms)
     if 32 < static_shape(terms)[-1] <= 8192:
         # Kept apart from any mean over the rows, this sum can fuse with a softmax before it.
         return reducer.reduce(block_cse(jnp.sum(terms, axis=-1)))

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core import explanation
-from gpulosses._core.arguments import static_shape
+from gpulosses._core.arguments import fit_like, fit_to, static_shape
 from gpulosses._core.autodiff import partial_by_position
 from gpulosses._core.axes import RowReducer
 from gpulosses._core.collectives import AxisName
@@ -51,8 +51,8 @@ def is_large(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
     return has_entries(_MIN_SIZE_FOR_KERNEL, shape)
 
 
-def at_any_size(kernel: Kernel, x: Array) -> Kernel:
-    """The same kernel, as the default on a small x too.
+def _at_any_size(kernel: Kernel, x: Array) -> Kernel:
+    """The same kernel, as the default on a small x too, for which XLA takes more launches.
 
     That leaves out `vmap`, which would give each small example a block of mostly idle threads.
     """
@@ -60,6 +60,13 @@ def at_any_size(kernel: Kernel, x: Array) -> Kernel:
     return kernel._replace(
         wins=lambda *_: Need(True, ""), wins_under_vmap=lambda *_: is_worth_a_block
     )
+
+
+def as_row_option(reducer: RowReducer, name: str, value: ArrayLike) -> Array:
+    """One for each row. A scalar stays one, which saves a kernel the launch that fills an array."""
+    if jnp.ndim(value):
+        return fit_like(reducer.ones, name, value)
+    return fit_to(name, value, (), reducer.ones.dtype)
 
 
 def stored_dtype(x: ArrayLike) -> Any:
@@ -87,7 +94,6 @@ class RowLoss:
         num_gradients: in how many of the first rows the kernels give the gradient.
         long_row_kernels: from the rows, whether the gradient is wanted, and their needs.
         max_short_row: the length up to which `formula` is used in place of those.
-        wins_when_small: whether XLA takes more launches for `losses` than the kernel and a mean.
         needs: what the kernels need of this loss's own options.
     """
 
@@ -99,7 +105,6 @@ class RowLoss:
     num_gradients: int = 1
     long_row_kernels: Callable[..., list[Kernel]] = lambda *_: []
     max_short_row: int = _MAX_SHORT_ROW
-    wins_when_small: bool = False
     needs: Sequence[Need] = ()
 
     def in_kernel(self, reducer: RowReducer, *arguments: Array) -> Array | None:
@@ -151,7 +156,7 @@ class RowLoss:
         if self.formula is not None:
             run = functools.partial(self._on_short_rows, wanted)
             kernel = short_row_kernel(self.name, run, x, needs, self.max_short_row)
-            kernels = [at_any_size(kernel, x) if self.wins_when_small else kernel, *kernels]
+            kernels = [_at_any_size(kernel, x), *kernels]
             coupling = Coupling("entries", functools.partial(_across_devices, on_row, x.shape[-1]))
         arguments = [*[whole] * len(rows), *(examples[: z.ndim] for z in others)]
         split = Split(arguments, [examples, *[whole] * len(wanted)], coupling)

@@ -293,7 +293,9 @@ def _dice_loss(
         return jnp.sum(losses, axis=-1) / (1 if reduction == "sum" else num_classes - first_class)
 
     if counter.may_use_kernel(x, reduction != "none", *arrays):
-        return counter.losses_in_kernel(finish, options, *arrays)
+        is_weighted = class_weights is not None or aggregation.weights is not None
+        are_uniform = [*(jnp.size(z) == 1 for z in (alpha, beta, smooth)), not is_weighted]
+        return counter.losses_in_kernel(finish, options, are_uniform, *arrays)
     return finish(*counter.in_xla(*arrays), *options)
 
 

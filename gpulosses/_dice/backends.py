@@ -25,7 +25,7 @@ _MIN_ENTRIES_PER_EXAMPLE = 2**11
 # Idle threads cost nothing while the card has room for all the blocks at once.
 _FEW_EXAMPLES = 2**10
 # Up to these, one block takes a whole example sooner than several take the launches of two passes.
-_MAX_ENTRIES_IN_ONE_LAUNCH, _MAX_PIXELS_IN_ONE_LAUNCH = 2**13, 2**10
+_MAX_ENTRIES_IN_ONE_LAUNCH, _MAX_PIXELS_IN_ONE_LAUNCH = 2**12, 2**10
 _PER_CLASS = "examples", None
 
 
@@ -71,9 +71,16 @@ class Counter:
         return bool(Op(self.in_xla, kernels, None, self.implementation).candidates(x))
 
     def losses_in_kernel(
-        self, finish: Callable[..., Array], options: Sequence[Array], *arrays: Array
+        self,
+        finish: Callable[..., Array],
+        options: Sequence[Array],
+        are_uniform: Sequence[bool],
+        *arrays: Array,
     ) -> Array:
-        """`finish(tp, errors, *options)`, which is one loss for each example."""
+        """`finish(tp, errors, *options)`, which is one loss for each example.
+
+        `are_uniform` says which of `alpha`, `beta` and the options repeat a single number.
+        """
         count = len(arrays)
 
         def reference(_: Array, *inputs: Array) -> Array:
@@ -90,7 +97,9 @@ class Counter:
             from gpulosses._dice import kernel
 
             (x, y, alpha, beta, *where), (*options, scale) = inputs[:count], inputs[count:]
-            by_class = jnp.broadcast_to(scale, alpha.shape), alpha, beta, *options
+            # A scalar saves the launch that would fill an array.
+            pairs = zip((alpha, beta, *options), are_uniform, strict=True)
+            by_class = [scale, *(z[0, 0] if is_uniform else z for z, is_uniform in pairs)]
             return kernel.in_one_launch(
                 self.squared, finish, bool(wanted), [x, y, *where], by_class
             )

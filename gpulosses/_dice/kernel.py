@@ -62,18 +62,22 @@ def in_one_launch(
         finish: from TP, the errors and the options to an example's loss.
         wants_gradient: whether there is a second pass.
         by_pixel: the logits, the targets and any mask.
-        by_class: the loss's cotangent, `alpha`, `beta` and the options, as examples × classes.
+        by_class: the losses' cotangent, `alpha`, `beta` and the options. Each is a scalar, or has
+            an entry for each example and class.
     """
     arrays = _in_rows(*by_pixel)
     num_examples, num_pixels, num_classes = arrays[0].shape
-    lanes, vector = Lanes.for_rows(num_classes, itemsize=4), f32_array(num_classes)
+    lanes = Lanes.for_rows(num_classes, itemsize=4).spread_over(num_pixels)
+    vector = f32_array(num_classes)
     types = [jax.ShapeDtypeStruct(x.shape[2:] if x.shape[2] > 1 else (), x.dtype) for x in arrays]
+    option_types = [vector if x.ndim else f32_array() for x in by_class]
     num_steps = ceil_div(num_pixels, lanes.num_rows)
 
-    def body(inputs: Any, table: Any, losses: Any, *gradients: Any, exchange: Any) -> None:
+    def body(inputs: Any, option_refs: Any, losses: Any, *gradients: Any, exchange: Any) -> None:
         example = Fragment().full(lax.axis_index("block"))
         options = [
-            lanes.load(table, num_classes, i * num_examples + example) for i in range(len(by_class))
+            lanes.load(ref, num_classes, example) if x.ndim else Fragment().full(ref[0])
+            for ref, x in zip(option_refs, by_class, strict=True)
         ]
 
         def pixels_at(step: Array) -> tuple[Array, Array, list[Array]]:
@@ -93,7 +97,7 @@ def in_one_launch(
         sums = lax.fori_loop(0, num_steps, count, [lanes.fragment.full(jnp.float32(0))] * 3)
         args = [*(sum_over_rows(lanes, x, exchange) for x in sums), *options]
         formula = functools.partial(_loss_and_cotangents, finish)
-        loss, *cotangents = lanes.run(formula, args, [vector] * len(args))
+        loss, *cotangents = lanes.run(formula, args, [vector] * 3 + option_types)
         lanes.store(losses, 1, example, lanes.row() == 0, loss)
 
         def write_gradient(step: Array, _: None) -> None:
@@ -110,8 +114,7 @@ def in_one_launch(
     kernel = launch(
         body, "dice", results[: 1 + wants_gradient], num_examples, exchange=exchange_buffer(lanes)
     )
-    # As one array, the options take one launch to fill.
-    losses, *gradients = kernel(flat, jnp.stack(by_class).ravel())
+    losses, *gradients = kernel(flat, [x.ravel() for x in by_class])
     return [losses, *(x.reshape(by_pixel[0].shape) for x in gradients)]
 
 
@@ -122,7 +125,7 @@ def _loss_and_cotangents(finish: Callable[..., Array], *arrays: PerClass) -> lis
         return finish(tp, weighted_errors(alpha, beta, fp, fn), *options)
 
     loss, pullback = jax.vjp(loss_of, *counts)
-    return [loss, *map(clip_cotangent, pullback(jnp.max(scale)))]
+    return [loss, *map(clip_cotangent, pullback(scale))]
 
 
 def _in_rows(x: Array, y: Array, *where: Array) -> list[Array]:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from gpulosses._core import broadcasts
-from gpulosses._core.arguments import fit_like, fit_to
+from gpulosses._core.arguments import fit_to
 from gpulosses._core.axes import Axis, RowReducer, as_vectors, entry_mask
 from gpulosses._core.dispatch import Implementation, Need
 from gpulosses._core.jit import NON_NEGATIVE, POSITIVE, compiled
 from gpulosses._core.reduction import Aggregation, AxisName, Reducer, Reduction
-from gpulosses._core.row_losses import RowLoss
+from gpulosses._core.row_losses import RowLoss, as_row_option
 from gpulosses._embeddings import triplets
 from gpulosses._embeddings.cosines import on_row, similarity_and_distance
 
@@ -167,8 +167,7 @@ def triplet_margin_loss(
     where = entry_mask(where, a, axis)
     reducer = RowReducer(a, axis, Aggregation(where, weights, reduction, axis_name))
     degree, eps = fit_to("norm_degree", norm_degree, (), a.dtype), fit_to("eps", eps, (), a.dtype)
-    # A scalar saves the kernel the launch that would fill an array.
-    margin = fit_like(reducer.ones if jnp.ndim(margin) else eps, "margin", margin)
+    margin = as_row_option(reducer, "margin", margin)
     is_euclidean = isinstance(norm_degree, int | float) and norm_degree == 2
     rows = RowLoss(
         "triplet",
@@ -177,7 +176,6 @@ def triplet_margin_loss(
         triplets.on_row,
         implementation,
         num_gradients=3,
-        wins_when_small=True,
         needs=[Need(is_euclidean, "the kernel needs a `norm_degree` that is the Python number 2")],
     )
     if (result := rows.in_kernel(reducer, *map(reducer.rows, (a, p, n)), margin, eps)) is not None:
@@ -215,7 +213,7 @@ def _compare(
         return similarity_and_distance(a, b, epsilon, are_repeated)[is_distance]
 
     formula = functools.partial(on_row, is_distance)
-    rows = RowLoss("cosine", given, losses, formula, implementation, 2, wins_when_small=True)
+    rows = RowLoss("cosine", given, losses, formula, implementation, num_gradients=2)
     if (result := rows.in_kernel(reducer, reducer.rows(a), reducer.rows(b), epsilon)) is not None:
         return result
     return reducer.reduce(losses(reducer.take(a), reducer.take(b), epsilon))

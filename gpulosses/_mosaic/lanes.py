@@ -43,6 +43,13 @@ class Lanes:
         count = 2 ** math.ceil(math.log2(ceil_div(length, _ENTRIES_PER_LANE)))
         return Lanes(length, min(count, WARP) if length <= _MAX_WARP_ROW else WARPGROUP, size)
 
+    def spread_over(self, num_rows: int) -> "Lanes":
+        """Where a block has few rows, more threads than usual share each, so that none is idle."""
+        count, most = self.count, min(WARP, self.length // self.vector_size)
+        while count < most and WARPGROUP // count > num_rows:
+            count *= 2
+        return dataclasses.replace(self, count=count)
+
     @property
     def num_rows(self) -> int:
         """That a block holds at once."""

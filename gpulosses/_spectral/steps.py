@@ -29,6 +29,7 @@ Matrix = Inexact[Array, "m n"]
 Vector = Inexact[Array, " n"]
 
 _MAX_COLUMNS = 8192  # The kernel keeps three rows in registers.
+_MIN_STEPS_TO_TRANSPOSE = 2  # The first and the last half step are left to XLA.
 
 
 def top_by_steps(
@@ -42,8 +43,8 @@ def top_by_steps(
     on_shards = functools.partial(_on_shards, num_steps, implementation, matrix.shape)
     axes = "rows", "columns"
     split = Split([axes, (None,)], [(), ("rows",), (None,)], Coupling(axes, on_shards))
-    kernel = _kernel(in_kernel, matrix)
-    op = Op(functools.partial(_in_xla, num_steps), [kernel], split, implementation)
+    kernels = [_transposing_kernel(num_steps, matrix), _kernel(in_kernel, matrix)]
+    op = Op(functools.partial(_in_xla, num_steps), kernels, split, implementation)
     return Singular(*op(matrix, vector))
 
 
@@ -69,12 +70,35 @@ def _kernel(run: Callable[..., list[Array]], matrix: Matrix) -> Kernel:
     return Kernel("power step", run, [], needs, fits_indices, lambda axis, _: axis is not None)
 
 
+def _transposing_kernel(num_steps: int, matrix: Matrix) -> Kernel:
+    """For rows too long for the kernel. It steps the left vector, on a transposed copy."""
+
+    def run(matrix: Matrix, vector: Vector) -> list[Array]:
+        from gpulosses._spectral.steps_kernel import gram_times
+
+        (scaled, scale), (start, _) = rescale(matrix), normalize_any(vector)
+        # Unless it is flattened, XLA keeps the old layout and so makes a second copy.
+        transposed = materialize(scaled.T.ravel()).reshape(scaled.T.shape)
+        left, _ = normalize(_adjoint_times(transposed, nudged(start)))
+        left, _ = normalize(_repeat(num_steps - 1, functools.partial(gram_times, transposed), left))
+        return _results(left, multiply(transposed, left), scale, start)
+
+    rows, columns = static_shape(matrix)
+    is_wide = rows <= _MAX_COLUMNS < columns and num_steps >= _MIN_STEPS_TO_TRANSPOSE
+    needs = [float32_only(matrix), Need(is_wide, "a transposed copy would not pay")]
+    return _kernel(run, matrix)._replace(name="transposed power step", needs=needs)
+
+
 def _in_xla(num_steps: int, matrix: Matrix, vector: Vector) -> list[Array]:
     scaled, scale = rescale(matrix)
     start, _ = normalize_any(vector)
     right = _repeat(num_steps - 1, functools.partial(_gram_times, scaled), nudged(start))
     left, _ = normalize(multiply(scaled, right))
-    right, value = normalize(_adjoint_times(scaled, left))
+    return _results(left, _adjoint_times(scaled, left), scale, start)
+
+
+def _results(left: Array, adjoint_times_left: Vector, scale: Array, start: Vector) -> list[Array]:
+    right, value = normalize(adjoint_times_left)
     return [value * scale, left, jnp.where(value > 0, right, start)]
 
 
@@ -116,8 +140,7 @@ def _on_shards(
     start, _ = normalize_any(vector)
     left = times(_repeat(num_steps - 1, step, nudged(start)))
     left = divide_by_norm(left, jnp.sqrt(collectives.sum_across(jnp.sum(left * left), rows)))
-    right, value = normalize(adjoint_times(left))
-    return [value * scale, left, jnp.where(value > 0, right, start)]
+    return _results(left, adjoint_times(left), scale, start)
 
 
 def _repeat(count: int, step: Linear, right: Vector) -> Vector:

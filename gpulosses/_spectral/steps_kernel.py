@@ -61,7 +61,8 @@ def iterate(num_steps: int, matrix: Matrix, vector: Vector) -> list[Array]:
         def sums_of(step: _Step) -> Array:
             if plan.blocks_add_sums:
                 return step.sums
-            weights = _share(largest, jnp.max(largest))[:, None] ** 2
+            # XLA fuses a reduction with what follows only if it next meets its own operand.
+            weights = _share(largest, jnp.maximum(largest, jnp.max(largest)))[:, None] ** 2
             return jnp.sum(step.sums.reshape(plan.num_blocks, -1) * weights, axis=0)
 
         def advance(_: Array, step: _Step) -> _Step:
@@ -193,13 +194,9 @@ class _Plan:
 
     @property
     def lanes(self) -> Lanes:
-        """Where rows are few, more threads than usual share each, so that none is idle."""
         lanes = Lanes.for_rows(self.n, itemsize=4)
         count = min(lanes.count, WARP) if self.n <= _MAX_ROW_IN_A_WARP else WARPGROUP
-        most = min(WARP, self.n // lanes.vector_size)
-        while count < most and WARPGROUP // count > self.rows_each:
-            count *= 2
-        return dataclasses.replace(lanes, count=count)
+        return dataclasses.replace(lanes, count=count).spread_over(self.rows_each)
 
     @property
     def step_types(self) -> Any:

@@ -131,7 +131,9 @@ SWEEPS = [
     ),
     Sweep(
         "poly_loss_cross_entropy",
-        lambda x, y, epsilon: g.poly_loss_cross_entropy(x, y, epsilon=epsilon),
+        lambda x, y, epsilon, **options: g.poly_loss_cross_entropy(
+            x, y, epsilon=epsilon, **options
+        ),
         lambda rng: (logits(rng), distribution(rng), pick(rng, -1.0, 0.0, 2.0, scale(rng))),
         poly,
         underflow,
@@ -219,7 +221,12 @@ def test_within_16_ulp(sweep):
 
 
 @pytest.mark.parametrize(
-    "name", ["softmax_cross_entropy", "softmax_cross_entropy_with_integer_labels"]
+    "name",
+    [
+        "softmax_cross_entropy",
+        "softmax_cross_entropy_with_integer_labels",
+        "poly_loss_cross_entropy",
+    ],
 )
 def test_kernels_within_16_ulp(name, mosaic):
     [sweep] = [sweep for sweep in SWEEPS if sweep.name == name]

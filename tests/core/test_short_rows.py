@@ -73,6 +73,7 @@ ROW_LOSSES = {
     for name, make in [
         ("softmax_cross_entropy", probabilities),
         ("softmax_cross_entropy_with_integer_labels", lambda y: y.argmax(-1)),
+        ("poly_loss_cross_entropy", probabilities),
         ("cosine_distance", lambda y: y),
     ]
 }
@@ -156,7 +157,11 @@ def test_other_arguments_may_be_sharded_where_the_first_is_not(name):
     ("loss", "shape", "dtype", "reason"),
     [
         (g.cosine_distance, (4096, 768), "bfloat16", "the cosine kernel"),
-        (g.cosine_distance, (16, 768), "float32", "faster below"),
+        (g.cosine_distance, (16, 768), "float32", "the cosine kernel"),
+        (jax.vmap(g.cosine_distance), (4096, 768), "float32", "faster under `vmap`"),
+        (g.poly_loss_cross_entropy, (100, 10), "float32", "the PolyLoss kernel"),
+        (lambda x, y: g.triplet_margin_loss(x, y, -y), (9, 64), "float32", "the triplet kernel"),
+        (lambda x, y: g.triplet_margin_loss(x, y, -y, -1, 3), (9, 64), "float32", "number 2"),
         (g.cosine_distance, (64, 8193), "float32", "rows of 2 to 8,192"),
         (g.cosine_distance, (4096, 768), "float16", "float16"),
         (lambda x, y: g.cosine_distance(x, y[0]), (4096, 768), "float32", "broadcast input"),
@@ -168,6 +173,7 @@ def test_other_arguments_may_be_sharded_where_the_first_is_not(name):
         (functools.partial(g.log_cosh, reduction="mean"), (2**20, 3), "float32", "as fast"),
         (functools.partial(g.log_cosh, reduction="mean"), (999983, 3), "float32", "wise kernel"),
         (g.dice_loss, (2, 99, 99, 5), "bfloat16", "the dice kernel"),
+        (g.dice_loss, (9, 99, 5), "float32", "the one-launch dice kernel"),
         (g.dice_loss, (9999, 4, 5), "float32", "so few pixels"),
         (functools.partial(g.dice_loss, class_axis=1), (2, 5, 9999), "float32", "last axis"),
     ],

@@ -35,6 +35,9 @@ def test_label_maps_and_class_axis():
     ("shape", "dtype", "squared"),
     [
         ((2, 4, 5, 3), "float32", True),
+        ((2, 13, 11, 3), "float32", False),  # A block takes its pixels in two steps.
+        pytest.param((3, 3, 1, 1100), "bfloat16", True, marks=on_gpu),
+        pytest.param((70, 31, 33, 4), "bfloat16", False, marks=on_gpu),
         pytest.param((3, 201, 203, 19), "bfloat16", False, marks=on_gpu),
         pytest.param((2, 99, 101, 150), "float32", False, marks=on_gpu),
     ],
@@ -57,6 +60,10 @@ def test_kernel_takes_label_maps_masks_and_weights(shape, dtype, squared, mosaic
     ours = jax.jit(functools.partial(step, mosaic))
     assert_close(ours(logits, labels), truth, 1e-5 if dtype == "float32" else 8e-3)
     assert np.isnan(ours(logits, labels + np.uint8(1))[0])  # One label is now beyond the classes.
+
+
+def test_two_kernels_take_them_too(mosaic, two_passes):
+    test_kernel_takes_label_maps_masks_and_weights((2, 4, 5, 3), "float32", True, mosaic)
 
 
 @pytest.mark.across_versions

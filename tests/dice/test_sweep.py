@@ -129,6 +129,10 @@ def test_dice_loss(classes, are_logits, squared, backend):
     check(loss, functools.partial(tversky, squared=squared), draw(classes, are_logits), are_logits)
 
 
+def test_dice_loss_in_two_kernels(mosaic, two_passes):
+    test_dice_loss(3, True, False, mosaic)
+
+
 @pytest.mark.parametrize("squared", [False, True])
 def test_binary_dice_loss(squared):
     def loss(x, y, smooth):

@@ -4,11 +4,13 @@ import functools
 from contextlib import nullcontext
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import gpulosses as g
-from tests.compare import assert_close
+from tests.compare import assert_close, in_float64
 from tests.platforms import as_on_a_gpu
 from tests.sweep import assert_no_nan_inside
 
@@ -58,10 +60,31 @@ def test_a_huge_vector_against_zero():
     assert not np.any(gradients)
 
 
-def test_distances_that_both_overflow():
+def test_distances_that_both_overflow(backend):
+    loss = functools.partial(g.triplet_margin_loss, implementation=backend)
     a = np.float32([[3e38, 3e38]] * 2)
     near, far = np.float32([[0.1], [0]]) * a, np.float32([[0], [0.5]]) * a
-    np.testing.assert_allclose(g.triplet_margin_loss(a, near, far), [0, 3e38 / 2**0.5], 1e-6)
+    np.testing.assert_allclose(loss(a, near, far), [0, 3e38 / 2**0.5], 1e-6)
+    # The largest entries of these two differences lie on either side of a power of two.
+    a = np.full(144, 5e37, np.float32)
+    np.testing.assert_allclose(loss(a, 0 * a, a / 4), 12 * 5e37 / 4, 1e-5)
+
+
+def test_triplets_take_a_mask_weights_and_a_margin_each(backend):
+    a, p, n = np.float32(np.random.default_rng(0).normal(size=(3, 2, 5, 7)))
+    margin, weights, kept = np.float32([0.1, 0.5, 1, 2, 3]), np.abs(a[..., 0]), p[..., 0] < 0.5
+
+    def plain(a, p, n, margin):
+        losses = optax.losses.triplet_margin_loss(a, p, n, margin=margin[None])
+        return jnp.sum(losses * np.float64(weights * kept)) / np.sum(np.float64(weights * kept))
+
+    def ours(a, p, n, margin):
+        options = {"where": kept, "weights": weights, "implementation": backend}
+        return g.triplet_margin_loss(a, p, n, margin=margin, reduction="mean", **options)
+
+    truth = in_float64(jax.value_and_grad(plain, range(4)), a, p, n, margin)
+    n[~kept] = np.nan
+    assert_close(jax.jit(jax.value_and_grad(ours, range(4)))(a, p, n, margin), truth, 1e-5)
 
 
 # Two equal vectors, and a row of padding.

@@ -154,3 +154,10 @@ def test_one_pass_cosine_within_16_ulp():
 @pytest.mark.parametrize("sweep", SWEEPS[:2], ids=str)
 def test_kernel_within_16_ulp(sweep, mosaic):
     check_on_rows(sweep, mosaic)
+
+
+def test_triplet_kernel_within_16_ulp(mosaic):
+    def loss(a, p, n, margin, eps):
+        return g.triplet_margin_loss(a, p, n, margin=margin, eps=eps, implementation=mosaic)
+
+    check(dataclasses.replace(SWEEPS[3], loss=loss))

@@ -76,8 +76,10 @@ def test_large(shape):
 
 
 @pytest.mark.parametrize("hazard", ["offset", "ties", "wild", "tiny", "huge", "cold", "far"])
-def test_hazard(hazard, backend):
-    fake, real, directions = samples(130, 77, 5, 9)
+@pytest.mark.parametrize("pool_size", [130, pytest.param(101, marks=pytest.mark.slow)])
+def test_hazard(hazard, pool_size, backend):
+    """The kernel sorts the larger pool, and compares all pairs with the smaller."""
+    fake, real, directions = samples(pool_size, 77, 5, 9)
     temperature = 0.3
     if hazard == "offset":
         fake, real = fake + 1e6, real + 1e6

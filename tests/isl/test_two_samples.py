@@ -58,8 +58,8 @@ def test_distant_scalar_fakes_are_pulled_in():
     assert 0.8 < value < 1 and np.all(gradient > 0)
 
 
-@pytest.mark.parametrize(("m", "n"), [(1, 5), (12, 4), (31, 20)])
-def test_distance_between_samples_of_different_sizes(m, n):
+@pytest.mark.parametrize(("m", "n"), [(1, 5), (12, 4), (31, 20), (131, 131)])
+def test_distance_between_samples_of_any_sizes(m, n):
     fake, real, directions = samples(m, n, 3, 5)
     for p in 1.0, 2.0, 7.5:
         truth = jax.value_and_grad(functools.partial(reference.sliced_wasserstein, p=p))

@@ -78,10 +78,23 @@ def test_products_in_a_kernel_and_their_repair(dim, mosaic, monkeypatch):
     check(*((70, 67) if dim < 128 or kernels.ON_HOPPER else (7, 9)), dim, mosaic, slice(5, 6))
 
 
+def test_several_blocks_share_the_others(mosaic, monkeypatch):
+    monkeypatch.setattr("gpulosses._energy.difference_kernel._MIN_ENTRIES_PER_PART", 12)
+    check(4, 10, 4, mosaic, slice(1))
+
+
 @kernels.on_gpu
 @pytest.mark.parametrize(
     "shape",
-    [(3001, 2500, 2), (700, 9000, 13), (257, 300, 64), (2500, 3001, 90), (1001, 999, 784)],
+    [
+        (3001, 2500, 2),
+        (700, 9000, 13),
+        (257, 300, 64),
+        (99, 301, 784),
+        (9, 70001, 3),
+        (2500, 3001, 90),
+        (1001, 999, 784),
+    ],
     ids=str,
 )
 def test_the_default_on_a_gpu(shape):

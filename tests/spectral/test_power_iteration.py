@@ -56,10 +56,13 @@ def many_blocks(request, mosaic, monkeypatch):
 
 
 LARGE = [(128, 128), (16384, 1), (300, 200), (3, 1001, 2304), (50257, 63), (77, 8191), (5, 1023)]
+LARGE += [(1001, 14336), (2, 7, 50257)]
 
 
 @pytest.mark.parametrize(
-    "shape", [(150, 3), (3, 1030), *(pytest.param(x, marks=on_gpu) for x in LARGE)], ids=str
+    "shape",
+    [(150, 3), (3, 1030), (2, 8193), *(pytest.param(x, marks=on_gpu) for x in LARGE)],
+    ids=str,
 )
 def test_kernel_takes_the_same_steps(shape, mosaic):
     matrix, start = gaussian(*shape), gaussian(*shape[:-2], shape[-1], seed=1)
@@ -79,10 +82,10 @@ def test_blocks_of_any_scale_add_up(many_blocks):
 
 
 @pytest.mark.across_versions
-def test_all_but_the_widest_matrices_take_the_kernel(kernel_support):
-    for columns, takes_kernel in (3, True), (8191, True), (8193, False):
-        shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(5000, columns), (columns,)])
-        assert bool(kernels.count(everything, *shapes)) == takes_kernel
+def test_a_matrix_with_a_short_side_takes_the_kernel(kernel_support):
+    for shape in (5000, 3), (9000, 8191), (5000, 8193), (8193, 8193):
+        types = (jax.ShapeDtypeStruct(x, "float32") for x in (shape, shape[1:]))
+        assert bool(kernels.count(everything, *types)) == (min(shape) <= 8192)
 
 
 def test_guards(backend):
@@ -96,6 +99,17 @@ def test_guards(backend):
     assert_close(gradient[:4], true_gradient(matrices[:4]), 1e-5)
     assert not gradient[4].any() and gradient[5, 0, 1] < -0.999 and np.isnan(gradient[6]).all()
     assert_close(following[[4, 6]], np.stack([start] * 2), 1e-6)
+
+
+def test_guards_on_the_transpose(mosaic, monkeypatch):
+    monkeypatch.setattr("gpulosses._spectral.steps._MAX_COLUMNS", 2)
+    base = gaussian(2, 3) + 2
+    spoiled = [np.where(np.eye(2, 3, 2), x, base) for x in (-np.inf, np.nan)]
+    matrices, starts = np.float32([base * 1e-30, base * 1e30, 0 * base, *spoiled]), gaussian(5, 3)
+    for ours, xla in zip(
+        *(everything(matrices, starts, 2, x) for x in (mosaic, "xla")), strict=True
+    ):
+        np.testing.assert_allclose(ours, xla, 1e-5, 1e-6 * (ours.ndim > 1))
 
 
 def test_leaves_a_start_that_misses_the_top():
