@@ -65,6 +65,10 @@ def _embeddings(rng: random.Random, position: float) -> Draw:
     return _rows(rng, position, longest=2**13)
 
 
+def _lists(rng: random.Random, position: float) -> Draw:
+    return _embeddings(rng, position)._replace(options={})
+
+
 def _pixels(rng: random.Random, position: float) -> Draw:
     classes, batch = _between(2, 200, position), _between(1, 64, rng.random())
     side = 1 + math.isqrt(_between(2**15, 2**26, rng.random() ** 0.5) // (batch * classes))
@@ -152,6 +156,7 @@ _DRAWS: dict[str, tuple[Callable[[random.Random, float], Draw], int]] = {
     "softmax_cross_entropy": (_rows, 8),
     "safe_softmax_cross_entropy": (_rows, 2),
     "poly_loss_cross_entropy": (_embeddings, 2),
+    "ranking_softmax_loss": (_lists, 2),
     "kl_divergence": (_rows, 4),
     "kl_divergence_with_log_targets": (_rows, 4),
     "generalized_kl_divergence": (_rows, 4),

@@ -269,6 +269,7 @@ def ranking_softmax_loss(
     weights: ArrayLike | None = None,
     reduce_fn: Callable[..., Any] | None = jnp.mean,
     axis_name: AxisName = None,
+    implementation: Implementation = None,
 ) -> Array:
     """The softmax loss for ranking the items of a list.
 
@@ -285,6 +286,7 @@ def ranking_softmax_loss(
             item. `None` gives one loss for each list.
         axis_name: inside `jax.shard_map`, the mesh axis that a sum or mean also covers. `reduce_fn`
             must then be `jnp.mean` or `jnp.sum`.
+        implementation: `"mosaic"` (GPU kernel), `"xla"` (plain JAX), or `None` for the faster.
 
     Returns:
         The result of `reduce_fn`, by default the mean over the lists.
@@ -301,8 +303,11 @@ def ranking_softmax_loss(
     x, y = as_vectors(-1, logits=logits, labels=labels)
     reducer = RowReducer(x, -1, Aggregation(where, None, reduction, axis_name))
     factors = 1 if weights is None else reducer.take(fit_like(y, "weights", weights))
-    x, y = reducer.take(x, -jnp.inf), reducer.take(y) * factors
-    losses = reducer.reduce(SoftLabelLoss.of(logits, labels)(x, y))
+    y, of_rows = reducer.take(y) * factors, SoftLabelLoss.of(logits, labels)
+    given = logits, labels if weights is None else y
+    rows = RowLoss("soft cross-entropy", given, of_rows, of_rows.on_row, implementation)
+    if (losses := rows.in_kernel(reducer, x, y)) is None:
+        losses = reducer.reduce(of_rows(reducer.take(x, -jnp.inf), y))
     if reduce_fn is None or reduction != "none":
         return losses
     return reduce_fn(losses, where=None if reducer.entries is None else reducer.entries.any(-1))

@@ -16,7 +16,7 @@ from gpulosses._core.compat import block_cse, materialize
 
 _FEW_ENTRIES = 2**14
 # For each operation, the reduction by it and its identity.
-_REDUCTIONS = {
+_REDUCTIONS: dict[Callable[..., Array], tuple[Callable[..., Array], float]] = {
     jnp.add: (jnp.sum, 0),
     jnp.minimum: (jnp.min, np.inf),
     jnp.maximum: (jnp.max, -np.inf),
@@ -63,13 +63,18 @@ def reduce_together(
     return lax.platform_dependent(*vary_together(terms), cuda=together, default=apart)
 
 
+def are_few(x: Array) -> bool:
+    """Whether the time of a pass over x's entries is little more than that of its launch."""
+    return math.prod(static_shape(x)) <= _FEW_ENTRIES
+
+
 def stored_if_few(x: Array) -> Array:
     """x, such that XLA on a GPU writes it to memory if it has few entries.
 
     A sum of so few is one block's work, so each thread would evaluate a fused formula many times
     in a row. Under `vmap` the entries need not be few, so there this does nothing.
     """
-    if math.prod(static_shape(x)) > _FEW_ENTRIES:
+    if not are_few(x):
         return x
     store = jax.custom_batching.custom_vmap(
         lambda x: lax.platform_dependent(x, cuda=materialize, default=lambda x: x)

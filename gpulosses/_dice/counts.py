@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool
 
 from gpulosses._core.autodiff import straight_through
 from gpulosses._core.compat import with_transpose
-from gpulosses._core.fusion import recomputed
+from gpulosses._core.fusion import are_few, recomputed, reduce_together
 from gpulosses._core.numerics import as_probability, nan_where
 from gpulosses._core.sharding import spec_of
 from gpulosses._dice.softmax import Link, PerClass, sigmoids, softmax_for
@@ -62,8 +62,11 @@ def _count(
     tp, errors = weigh_errors(alpha, beta, *(jnp.sum(term, axes) for term in terms(x, y)))
     # One GPU kernel takes only two sums over a leading axis. So the errors are weighed pixel by
     # pixel, and XLA drops FP and FN unless it needs the derivative in `alpha` or `beta`.
-    _, over, under = terms(recomputed(x), as_probability(recomputed(y)))
+    hits, over, under = terms(recomputed(x), as_probability(recomputed(y)))
     each = weighted_errors(jnp.expand_dims(alpha, axes), jnp.expand_dims(beta, axes), over, under)
+    if are_few(x):  # Then it matters that both sums take one launch.
+        sums = reduce_together([jnp.add] * 2, lax.stop_gradient([hits, each]), axes)
+        return straight_through(tp, sums[0]), straight_through(errors, sums[1])
     return tp, straight_through(errors, lax.stop_gradient(jnp.sum(each, axes)))
 
 

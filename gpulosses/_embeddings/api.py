@@ -180,7 +180,7 @@ def triplet_margin_loss(
     )
     if (result := rows.in_kernel(reducer, *map(reducer.rows, (a, p, n)), margin, eps)) is not None:
         return result
-    arrays = *map(reducer.take, (a, p, n)), margin, eps
+    arrays = reducer.take(a), reducer.take(p), reducer.take(n), margin, eps
     return reducer.reduce(
         triplets.euclidean(*arrays) if is_euclidean else triplets.of_any_degree(*arrays, degree)
     )

@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gpulosses._core.autodiff import add_up
+from gpulosses._core.compat import materialize
 from gpulosses._core.dispatch import CannotRun
 from gpulosses._core.numerics import ceil_div, divide_or_zero
 from gpulosses._mosaic import NUM_SMS, WARPGROUP, intrinsics
@@ -57,12 +58,13 @@ def iterate(num_steps: int, matrix: Matrix, vector: Vector) -> list[Array]:
         left, value, right, factors = _all_steps(plan, num_steps, flat, vector)
     else:
         step, largest = _first_step(plan, flat, vector)
+        # XLA fuses a reduction with what follows only if it next meets its own operand.
+        overall = jnp.maximum(largest, jnp.max(largest))
+        weights = materialize(_share(largest, overall) ** 2)[:, None]
 
         def sums_of(step: _Step) -> Array:
             if plan.blocks_add_sums:
                 return step.sums
-            # XLA fuses a reduction with what follows only if it next meets its own operand.
-            weights = _share(largest, jnp.maximum(largest, jnp.max(largest)))[:, None] ** 2
             return jnp.sum(step.sums.reshape(plan.num_blocks, -1) * weights, axis=0)
 
         def advance(_: Array, step: _Step) -> _Step:
