@@ -84,7 +84,7 @@ def softmax_cross_entropy(
         per_class = as_class_weights(class_weights, y.shape[-1], y.dtype)
         return y * fit_like(y, "class_weights", per_class)
 
-    given = logits, labels if class_weights is None else y
+    given = logits, (labels if class_weights is None else y)
     kernels = functools.partial(long_row_kernels, None)
     rows = RowLoss(
         "soft cross-entropy",
@@ -304,7 +304,7 @@ def ranking_softmax_loss(
     reducer = RowReducer(x, -1, Aggregation(where, None, reduction, axis_name))
     factors = 1 if weights is None else reducer.take(fit_like(y, "weights", weights))
     y, of_rows = reducer.take(y) * factors, SoftLabelLoss.of(logits, labels)
-    given = logits, labels if weights is None else y
+    given = logits, (labels if weights is None else y)
     rows = RowLoss("soft cross-entropy", given, of_rows, of_rows.on_row, implementation)
     if (losses := rows.in_kernel(reducer, x, y)) is None:
         losses = reducer.reduce(of_rows(reducer.take(x, -jnp.inf), y))

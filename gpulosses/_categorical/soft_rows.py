@@ -17,7 +17,7 @@ from gpulosses._core.arguments import static_shape
 from gpulosses._core.autodiff import add_up, partial_jvp, perturbed, with_derivatives_of
 from gpulosses._core.compat import block_cse, custom_jvp, materialize
 from gpulosses._core.numerics import row_sum
-from gpulosses._core.sharding import broadcast_like, row_template
+from gpulosses._core.sharding import broadcast_like, row_template, sharded_with
 
 # Up to here, XLA on a GPU can hold a row in registers while it takes several sums in turn.
 _MAX_SHORT_ROW = 4096
@@ -44,6 +44,7 @@ class SoftLabelLoss:
     def __call__(self, x: Logits, y: Logits, *epsilon: PerRow) -> PerRow:
         losses = custom_jvp(lambda *arrays: self.evaluate(*arrays)[0])
         losses.defjvp(self._jvp, symbolic_zeros=True)
+        x, y = (sharded_with(z, *epsilon) for z in (x, y))
         return losses(x, y, *(broadcast_like(z, row_template(x)) for z in epsilon))
 
     def reference(self, x: Logits, y: Logits, epsilon: PerRow | None = None) -> PerRow:

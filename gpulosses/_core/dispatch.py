@@ -97,7 +97,7 @@ class Op:
         reference: the back end in plain JAX, which runs anywhere and gives every derivative. Like
             the kernels, it must take a shard of the arrays too.
         kernels: in order of preference, with the most general last.
-        split: how devices can share the work. With `None`, they share that of the reference.
+        split: how devices can share the work. With `None`, a sharded call runs the reference.
         implementation: the user's choice.
         has_fallback: whether the reference calls an op of its own, which then answers for that
             choice if none of these kernels can run.

@@ -41,8 +41,8 @@ def with_early_gradients(
             gradients that `evaluate` does not.
         evaluate: from `(wanted, scales, kept, *arrays)` to those losses, and then the scaled
             losses' gradient in each array whose position is `wanted`.
-        positions: those that may be wanted, from 0 on. These arrays and the first two have the
-            examples on their leading axes.
+        positions: those that may be wanted. These arrays and the first two have the examples on
+            their leading axes. If any other has, the caller must have sharded these with it.
         expected: the likeliest cotangent of each loss.
     """
 
@@ -76,7 +76,7 @@ def with_early_gradients(
     losses = with_vjp(lambda *args: scaled(args[0], evaluate((), *args)[0]), vjp, allows_jvp=True)
 
     def call(scales: Array, kept: Array, *arrays: Array) -> Array:
-        others = scales, kept, *arrays[: max(2, len(positions))]
+        others = scales, kept, *arrays[:2]
         joint = (sharded_with(x, *others) if i in positions else x for i, x in enumerate(arrays))
         return losses(scales, sharded_with(kept, *others), *joint)
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,18 @@ from gpulosses._core.autodiff import straight_through, vary_together
 from gpulosses._core.compat import block_cse, materialize
 
 _FEW_ENTRIES = 2**14
-# For each operation, the reduction by it and its identity.
-_REDUCTIONS: dict[Callable[..., Array], tuple[Callable[..., Array], float]] = {
-    jnp.add: (jnp.sum, 0),
-    jnp.minimum: (jnp.min, np.inf),
-    jnp.maximum: (jnp.max, -np.inf),
-}
+
+
+class Monoid(NamedTuple):
+    """An operation on two arrays, the reduction by it, and the number that changes nothing."""
+
+    combine: Callable[..., Array]
+    reduce: Callable[..., Array]
+    identity: float
+
+
+SUM = Monoid(jnp.add, jnp.sum, 0)
+MIN, MAX = Monoid(jnp.minimum, jnp.min, np.inf), Monoid(jnp.maximum, jnp.max, -np.inf)
 
 
 def recomputed(x: Array, copy: int = 1) -> Array:
@@ -38,26 +45,25 @@ def recomputed(x: Array, copy: int = 1) -> Array:
 
 
 def sum_together(terms: Sequence[Array]) -> list[Array]:
-    return reduce_together([jnp.add] * len(terms), terms, range(terms[0].ndim))
+    return reduce_together([SUM] * len(terms), terms, range(terms[0].ndim))
 
 
 def reduce_together(
-    operations: Sequence[Callable[..., Array]], terms: Sequence[Array], axes: Sequence[int]
+    monoids: Sequence[Monoid], terms: Sequence[Array], axes: Sequence[int]
 ) -> list[Array]:
-    """Reduces each array by `jnp.add`, `jnp.minimum` or `jnp.maximum`. They have one shape.
+    """Reduces each array by its monoid. They have one shape.
 
     On a GPU, separate reductions would each take a launch of their own.
     """
-    reductions, identities = zip(*map(_REDUCTIONS.__getitem__, operations), strict=True)
 
     def combine(first: list[Array], second: list[Array]) -> list[Array]:
-        return [f(a, b) for f, a, b in zip(operations, first, second, strict=True)]
+        return [m.combine(a, b) for m, a, b in zip(monoids, first, second, strict=True)]
 
     def apart(*terms: Array) -> list[Array]:
-        return [f(x, tuple(axes)) for f, x in zip(reductions, terms, strict=True)]
+        return [m.reduce(x, tuple(axes)) for m, x in zip(monoids, terms, strict=True)]
 
     def together(*terms: Array) -> list[Array]:
-        starts = [np.array(start, x.dtype) for start, x in zip(identities, terms, strict=True)]
+        starts = [np.array(m.identity, x.dtype) for m, x in zip(monoids, terms, strict=True)]
         return lax.reduce(list(terms), starts, combine, axes)
 
     return lax.platform_dependent(*vary_together(terms), cuda=together, default=apart)

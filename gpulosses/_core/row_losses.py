@@ -20,7 +20,7 @@ from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_o
 from gpulosses._core.early_gradients import Positions, with_early_gradients
 from gpulosses._core.jaxprs import interpret
 from gpulosses._core.partitioning import Coupling, Split, numbered
-from gpulosses._core.sharding import broadcast_like
+from gpulosses._core.sharding import broadcast_like, sharded_with
 
 _MAX_SHORT_ROW = 8192  # A block of threads holds it in its registers.
 # Below this, a call's time is that of its launches, and XLA can fuse the loss with its neighbours.
@@ -127,6 +127,7 @@ class RowLoss:
         rows = [z.astype(stored_dtype(given)) for z, given in zip(rows, self.given, strict=True)]
         if not self._op((), rows, needs).candidates(rows[0]):
             return None
+        rows = [sharded_with(z, *rows, *options) for z in rows]  # As their gradients will be.
 
         def evaluate(wanted: Positions, scales: Array, kept: Array, *arrays: Array) -> Any:
             arrays = (*arrays[: len(rows)], scales, kept, *arrays[len(rows) :])

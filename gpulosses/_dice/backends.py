@@ -67,6 +67,7 @@ class Counter:
             Need(counts_pixels, "the kernel counts over all axes but the batch and the classes"),
             Need(reduces_classes, "the kernel needs a `reduction` over the classes"),
         ]
+        # Nothing runs here, so any function can stand in for the kernels' own.
         kernels = [f(self.in_xla, x, needs) for f in (_one_launch_kernel, _one_pass_kernel)]
         return bool(Op(self.in_xla, kernels, None, self.implementation).candidates(x))
 

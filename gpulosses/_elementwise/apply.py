@@ -105,7 +105,8 @@ def apply_formula(
     split = _split([*(x.shape for x in named.values()), ()])
     op = Op(jax.value_and_grad(scaled_sum), [kernel], split, implementation)
     if not op.candidates(*named.values()):
-        return reduced(stored_if_few)  # Only a costly formula has a kernel.
+        # A formula that is costly enough to have a kernel is also slow inside a small sum.
+        return reduced(stored_if_few)
     explanation.record("xla", "the kernel wins only with a gradient in the predictions", False)
 
     def vjp(wanted: Sequence[bool], x: Array, *rest: Array) -> tuple[Array, Pullback]:

@@ -1,6 +1,6 @@
 """What ISL needs to know about each entry of a sample, in few kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gpulosses._core.compat import materialize
-from gpulosses._core.fusion import reduce_together
+from gpulosses._core.fusion import MAX, MIN, SUM, Monoid, reduce_together
 from gpulosses._core.numerics import ceil_div
 from gpulosses._isl.gaps import clip_to_finite
 
@@ -30,33 +30,30 @@ class Extremes(NamedTuple):
 def extremes_of(*samples: Float[Array, "_ dim"]) -> list[Extremes]:
     # XLA would fuse an array's other users into its reduction, which is then several times slower.
     terms = [x for x in materialize(lax.stop_gradient(samples)) for _ in Extremes._fields]
-    count = len(samples)
-    found = _reduce_rows([jnp.minimum, jnp.maximum] * count, terms, [jnp.inf, -jnp.inf] * count)
+    found = _reduce_rows([MIN, MAX] * len(samples), terms)
     return list(map(Extremes, found[::2], found[1::2]))
 
 
 def zero_shares_of(*samples: Float[Array, "_ dim"]) -> list[PerEntry]:
     """The share of exact zeros."""
     terms = [one_unless_zero(jnp.abs(x)) for x in materialize(lax.stop_gradient(samples))]
-    counts = _reduce_rows([jnp.add] * len(terms), terms, [0] * len(terms))
+    counts = _reduce_rows([SUM] * len(terms), terms)
     return [(len(x) - count) / len(x) for x, count in zip(samples, counts, strict=True)]
 
 
-def _reduce_rows(
-    operations: Sequence[Callable[..., Array]], terms: Sequence[Array], paddings: Sequence[float]
-) -> list[PerEntry]:
+def _reduce_rows(monoids: Sequence[Monoid], terms: Sequence[Array]) -> list[PerEntry]:
     height, dim = max(map(len, terms)), terms[0].shape[1]
     size = min(ceil_div(height, _NUM_GROUPS), _MAX_ROWS_PER_GROUP)
     size = size if height > 2 * _NUM_GROUPS else 1
     terms = [
-        jnp.pad(x, ((0, height + -height % size - len(x)), (0, 0)), constant_values=padding)
-        for x, padding in zip(terms, paddings, strict=True)
+        jnp.pad(x, ((0, height + -height % size - len(x)), (0, 0)), constant_values=monoid.identity)
+        for x, monoid in zip(terms, monoids, strict=True)
     ]
     # Without `materialize`, XLA may fuse a reduction into a user that has few threads.
     if size > 1:
         groups = [x.reshape(-1, size, dim) for x in terms]
-        terms = materialize(reduce_together(operations, groups, [1]))
-    return materialize(reduce_together(operations, terms, [0]))
+        terms = materialize(reduce_together(monoids, groups, [1]))
+    return materialize(reduce_together(monoids, terms, [0]))
 
 
 def one_unless_zero(sizes: Array) -> Array:

@@ -85,7 +85,11 @@ def _transposing_kernel(num_steps: int, matrix: Matrix) -> Kernel:
 
     rows, columns = static_shape(matrix)
     is_wide = rows <= _MAX_COLUMNS < columns and num_steps >= _MIN_STEPS_TO_TRANSPOSE
-    needs = [float32_only(matrix), Need(is_wide, "a transposed copy would not pay")]
+    needs = [
+        float32_only(matrix),
+        Need(is_wide, "a transposed copy would not pay"),
+        fits_indices((columns, rows)),
+    ]
     return _kernel(run, matrix)._replace(name="transposed power step", needs=needs)
 
 

@@ -58,7 +58,7 @@ def iterate(num_steps: int, matrix: Matrix, vector: Vector) -> list[Array]:
         left, value, right, factors = _all_steps(plan, num_steps, flat, vector)
     else:
         step, largest = _first_step(plan, flat, vector)
-        # XLA fuses a reduction with what follows only if it next meets its own operand.
+        # The maximum, broadcast. XLA fuses it with what follows only if it meets its own operand.
         overall = jnp.maximum(largest, jnp.max(largest))
         weights = materialize(_share(largest, overall) ** 2)[:, None]
 

@@ -153,6 +153,24 @@ def test_other_arguments_may_be_sharded_where_the_first_is_not(name):
         assert_close(gradient(*sharded), gradient(x, *given), 1e-5)
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_an_option_may_be_sharded_where_the_rows_are_not(implementation):
+    x, y = normals(2, 8, 4)
+
+    @jax.jit
+    @jax.grad
+    def gradient(x, option):
+        triplets = g.triplet_margin_loss(x, y, -y, margin=option, implementation=implementation)
+        poly = g.poly_loss_cross_entropy(x, y, epsilon=option, implementation=implementation)
+        return jnp.sum(triplets + poly)
+
+    mesh = mesh_of(jax.sharding.AxisType.Explicit)
+    sharded = put(mesh, [jax.P(), jax.P("batch")], [x, y[:, 0]])
+    with jax.set_mesh(mesh):
+        ours = gradient(*sharded)
+    assert_close(ours, gradient(x, y[:, 0]), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("loss", "shape", "dtype", "reason"),
     [

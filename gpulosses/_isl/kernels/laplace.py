@@ -41,8 +41,7 @@ def sums(
     num_batches = pl.cdiv(num_targets, batch.shape[0])
     # With few directions, several blocks repeat the sort and divide up the targets.
     num_splits, split_size = split_evenly(num_batches, 2 * NUM_SMS // count)
-    are_few = max(num_sources, num_targets) <= WARPGROUP
-    sums_at = functools.partial(*((_all_pairs, num_sources) if are_few else (_look_up, row)))
+    has_a_thread_each = max(num_sources, num_targets) <= WARPGROUP
 
     def body(targets_ref: Any, rates_ref: Any, *refs: Any, buffers: Any) -> None:
         inputs, outputs = refs[: 1 + len(weights)], refs[1 + len(weights) :]
@@ -53,10 +52,12 @@ def sums(
         def _(chunk: Array) -> None:
             size = jnp.minimum(row.length, num_sources - chunk * row.length)
             start = direction * num_sources + chunk * row.length
-            if are_few:
+            if has_a_thread_each:
                 _share_sources(inputs, start, size, buffers)
+                sums_at = functools.partial(_all_pairs, num_sources)
             else:
                 _sort_and_scan(row, inputs, start, size, rate, buffers)
+                sums_at = functools.partial(_look_up, row)
 
             @pl.loop(first_batch, jnp.minimum(first_batch + split_size, num_batches))
             def _(step: Array) -> None:
