@@ -14,8 +14,8 @@ def reduce_terms(terms: Logits, reducer: Reducer, aggregation: Aggregation) -> A
     """`reducer.reduce(terms.sum(-1))`. `reducer` was made from `aggregation`."""
     if 32 < static_shape(terms)[-1] <= 8192:
         # Kept apart from any mean over the rows, this sum can fuse with a softmax before it.
-        return reducer.reduce(block_cse(jnp.sum(terms, axis=-1)))
-    terms = stored_if_few(terms) if static_shape(terms)[-1] <= 32 else terms
+        return reducer.reduce(block_cse(jnp.sum(stored_if_few(terms, [-1]), axis=-1)))
+    terms = stored_if_few(terms)
     # Shorter or longer rows share a pass with the gradient only as one sum over all the terms.
     if aggregation.reduction != "none" and reducer.kept is None and reducer.weights is None:
         return reducer.reduce_fused(lambda scale: terms * scale)

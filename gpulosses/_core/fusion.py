@@ -15,7 +15,7 @@ from gpulosses._core.arguments import static_shape
 from gpulosses._core.autodiff import straight_through, vary_together
 from gpulosses._core.compat import block_cse, materialize
 
-_FEW_ENTRIES = 2**14
+_FEW_ENTRIES, _SHORT_SUM = 2**14, 128
 
 
 class Monoid(NamedTuple):
@@ -74,13 +74,14 @@ def are_few(x: Array) -> bool:
     return math.prod(static_shape(x)) <= _FEW_ENTRIES
 
 
-def stored_if_few(x: Array) -> Array:
-    """x, such that XLA on a GPU writes it to memory if it has few entries.
+def stored_if_few(x: Array, axes: Sequence[int] | None = None) -> Array:
+    """The terms x of sums over `axes`, which XLA on a GPU then writes to memory if they are few.
 
-    A sum of so few is one block's work, so each thread would evaluate a fused formula many times
-    in a row. Under `vmap` the entries need not be few, so there this does nothing.
+    A long sum of few terms is one block's work, so each thread would evaluate a fused formula many
+    times in a row. Under `vmap` the terms need not be few, so there this does nothing.
     """
-    if not are_few(x):
+    length = math.prod(static_shape(x)[a] for a in (range(x.ndim) if axes is None else axes))
+    if not are_few(x) or length <= _SHORT_SUM:
         return x
     store = jax.custom_batching.custom_vmap(
         lambda x: lax.platform_dependent(x, cuda=materialize, default=lambda x: x)

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool
 
 from gpulosses._core.autodiff import straight_through
 from gpulosses._core.compat import with_transpose
-from gpulosses._core.fusion import SUM, are_few, recomputed, reduce_together
+from gpulosses._core.fusion import SUM, are_few, recomputed, reduce_together, stored_if_few
 from gpulosses._core.numerics import as_probability, nan_where
 from gpulosses._core.sharding import spec_of
 from gpulosses._dice.softmax import Link, PerClass, sigmoids, softmax_for
@@ -65,7 +65,8 @@ def _count(
     hits, over, under = terms(recomputed(x), as_probability(recomputed(y)))
     each = weighted_errors(jnp.expand_dims(alpha, axes), jnp.expand_dims(beta, axes), over, under)
     if are_few(x):  # Then it matters that both sums take one launch.
-        sums = reduce_together([SUM, SUM], lax.stop_gradient([hits, each]), axes)
+        stored = [stored_if_few(z, axes) for z in lax.stop_gradient([hits, each])]
+        sums = reduce_together([SUM, SUM], stored, axes)
         return straight_through(tp, sums[0]), straight_through(errors, sums[1])
     return tp, straight_through(errors, lax.stop_gradient(jnp.sum(each, axes)))
 

@@ -16,9 +16,9 @@ from gpulosses._mosaic.registers import Fragment
 from gpulosses._mosaic.row_groups import Row, Rows, exchange_buffer, sum_over_rows
 
 # More points in a block share each load of another, but take registers.
-_HELD_ENTRIES, _MAX_POINTS_PER_BLOCK, _MIN_BLOCKS = 56, 8, 2 * NUM_SMS
-# If the points are too few for that many blocks, each takes a part of the others.
-_MIN_ENTRIES_PER_PART = 2**15
+_HELD_ENTRIES, _MAX_POINTS_PER_BLOCK, _MIN_BLOCKS = 56, 8, 3 * NUM_SMS
+# If the points are too few to fill the card, each block takes only a part of the others.
+_RESIDENT_BLOCKS, _MIN_ENTRIES_PER_PART = 2 * NUM_SMS, 2**15
 # One long running sum would drift if its terms are alike, so this many distances are summed apart.
 _TURNS_PER_RUN = 64
 
@@ -37,7 +37,7 @@ def by_differences(
     size = min(_HELD_ENTRIES // entries, _MAX_POINTS_PER_BLOCK, count * max_parts // _MIN_BLOCKS)
     size, scalars = max(1, size), Lanes(1, lanes.count, 1)
     num_groups = ceil_div(count, size)
-    num_parts, part_size = split_evenly(total, min(max_parts, _MIN_BLOCKS // num_groups))
+    num_parts, part_size = split_evenly(total, min(max_parts, _RESIDENT_BLOCKS // num_groups))
     vector, scalar = f32_array(dim), f32_array()
     types = [vector, vector, scalar, scalar, vector][: 4 + wants_gradient]
 

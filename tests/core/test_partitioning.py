@@ -130,7 +130,8 @@ def gathers(compiled):
 def test_each_device_runs_the_kernel_on_its_shard(name):
     loss, shapes, specs, local = CASES[name]
     args = [normal(*shape) + i for i, shape in enumerate(shapes)]
-    expected = step(loss, "xla")(*args)
+    with jax.default_device(jax.devices("cpu")[0]):  # A GPU would round CLIP's products to tf32.
+        expected = step(loss, "xla")(*args)
     for axis_type in AXIS_TYPES:
         mesh = mesh_of(axis_type, a=2, b=2)
         sharded = put(mesh, specs, args)

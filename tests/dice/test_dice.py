@@ -47,6 +47,7 @@ def test_kernel_takes_label_maps_masks_and_weights(shape, dtype, squared, mosaic
     rng = np.random.default_rng(shape)
     logits, labels = rng.normal(size=shape).astype(dtype), rng.integers(shape[-1], size=shape[:-1])
     kept, weights = rng.random(labels.shape) < 0.7, np.arange(1, 1 + shape[0])
+    kept.flat[0], labels.flat[0] = True, shape[-1] - 1
 
     def step(implementation, x, y):
         options = {"where": kept, "weights": weights, "ignore_background": True, "alpha": 0.3}
@@ -56,10 +57,10 @@ def test_kernel_takes_label_maps_masks_and_weights(shape, dtype, squared, mosaic
         return jax.value_and_grad(lambda x: jnp.sum(loss(x, y) ** 2))(x)
 
     truth = in_float64(functools.partial(step, "xla"), logits, np.eye(shape[-1])[labels])
-    logits[~kept], labels = np.nan, np.uint8(np.where(kept, labels, 255))
+    logits[~kept], labels = np.nan, np.where(kept, labels, -1).astype(np.min_scalar_type(shape[-1]))
     ours = jax.jit(functools.partial(step, mosaic))
     assert_close(ours(logits, labels), truth, 1e-5 if dtype == "float32" else 8e-3)
-    assert np.isnan(ours(logits, labels + np.uint8(1))[0])  # One label is now beyond the classes.
+    assert np.isnan(ours(logits, labels + 1)[0])  # One label is now beyond the classes.
 
 
 def test_two_kernels_take_them_too(mosaic, two_passes):

@@ -11,13 +11,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from gpulosses._core.numerics import log1p_fraction
 from gpulosses._isl.sorting import Rows
 from gpulosses._mosaic import WARPGROUP, intrinsics
 from gpulosses._mosaic.lanes import WARP
 from gpulosses._mosaic.launch import block_index, f32_array, fold, launch, split_evenly
 from gpulosses._mosaic.registers import Fragment, zeros
+from gpulosses._mosaic.vectorize import vectorized
 
 _UNROLL = 4
+_BITS_OF_ROOT_HALF = int(np.float32(0.5**0.5).view(np.int32))
 
 
 def mixture(trials: int, weights: Rows, p: Rows, q: Rows) -> Float[Array, "directions trials+1"]:
@@ -111,7 +114,7 @@ def _pmf(
     # Keep log 0 finite, so that 0 to the power 0 comes out as 1.
     floor, logs = batch.full(np.finfo(np.float32).min), []
     for ref in probabilities:
-        log = lax.log(intrinsics.gather(ref, places, batch)) * math.log2(math.e)
+        [log] = vectorized(_log2, [intrinsics.gather(ref, places, batch)], batch.layout)
         logs.append(intrinsics.maximum(log, floor, batch.layout))
 
     _fill(table, log2_binomials, 0, trials + 1)
@@ -123,6 +126,15 @@ def _pmf(
         return intrinsics.exp2(exponent, batch.layout)
 
     return at
+
+
+def _log2(x: Array) -> Array:
+    """The GPU's own is off by up to 2e-7 even near 1, and the count of trials multiplies that."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    exponent = (bits - _BITS_OF_ROOT_HALF) >> 23
+    mantissa = lax.bitcast_convert_type(bits - (exponent << 23), jnp.float32)
+    log = exponent.astype(jnp.float32) + log1p_fraction(mantissa - 1) * math.log2(math.e)
+    return jnp.where(x >= np.finfo(np.float32).tiny, log, x - jnp.inf)  # A NaN stays one.
 
 
 def _log2_binomials(trials: int) -> Array:
