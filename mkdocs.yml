@@ -63,5 +63,6 @@ nav:
       - results/spectral.md
       - results/small.md
       - results/everyday.md
+      - results/steps.md
       - quality.md
   - internals.md

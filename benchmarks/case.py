@@ -29,6 +29,7 @@ class Contender:
             a step updates. `loss` is then the step, from the state and the inputs to a loss and the
             next state. The first step's loss and Adam's first moments, which are then a multiple
             of the gradient, are compared with the other contenders'.
+        compared_at: a matmul precision at which to take that first step again, for the comparison.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Contender:
     library: str | None = None
     xla_flags: str = ""
     start: Callable[[], Any] | None = None
+    compared_at: str | None = None
 
 
 class Point(NamedTuple):

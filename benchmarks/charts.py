@@ -5,6 +5,7 @@ import itertools
 import math
 from typing import Any
 
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from benchmarks.case import OURS
@@ -47,7 +48,10 @@ def family(run: Results) -> Figure:
 
 def _case_by_case(rows: list[Row]) -> Figure:
     figure = Figure((8, 1.2 + 0.25 * len({row["case"] for row in rows})), layout="constrained")
-    axes = figure.add_subplot(xscale="log", xlabel="µs for value and gradient")
+    axes = figure.add_subplot(xscale="log", xlabel="Device µs a call")
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.xaxis.set_minor_formatter("")
     axes.yaxis.update_units([row["case"] for row in rows])  # Fixes the order of the cases.
     for label, line, style in _lines(rows, _colours(rows)):
         style |= {"linestyle": "--" if label == "floor" else "none"}
@@ -73,7 +77,9 @@ def _lines(
         style["linestyle"] = "-" if name == OURS or own[0]["is_peer"] else ":"
         lines.append((name, [(row, time_of(row)) for row in own], style))
     floors = {row["case"]: (row, row["floor_us"]) for row in rows if row["floor_us"]}
-    return [*lines, ("floor", list(floors.values()), {"color": "black", "linestyle": "--"})]
+    if floors:
+        lines.append(("floor", list(floors.values()), {"color": "black", "linestyle": "--"}))
+    return lines
 
 
 def speed_ups(races: dict[str, tuple[Row, Row]]) -> Figure:

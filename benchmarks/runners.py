@@ -67,8 +67,9 @@ class _JaxStep(_Jax):
 
     def __init__(self, contender: Contender, inputs: Copies) -> None:
         super().__init__(contender, inputs)
-        start: Any = contender.start
-        self._state, static = eqx.partition(start(), eqx.is_array)
+        self._start: Any = contender.start
+        self._compared_at = contender.compared_at
+        self._state, static = eqx.partition(self._start(), eqx.is_array)
 
         def step(arrays: Any, *inputs: Any) -> Any:
             value, state = contender.loss(eqx.combine(arrays, static), *inputs)
@@ -84,7 +85,11 @@ class _JaxStep(_Jax):
         return value
 
     def to_compare(self, result: Any) -> list[Any]:
-        moments = optax.tree_utils.tree_get_all_with_path(self._state, "mu")
+        state = self._state
+        if self._compared_at:
+            with jax.default_matmul_precision(self._compared_at):
+                result, state = self._step(eqx.filter(self._start(), eqx.is_array), *self.inputs[0])
+        moments = optax.tree_utils.tree_get_all_with_path(state, "mu")
         return [result, *(ravel_pytree(moment)[0] for _, moment in moments)]
 
     def memory(self) -> dict[str, int | None]:

@@ -3,6 +3,7 @@
 The examples are imported only by the functions that run them, as they need more packages.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -101,7 +102,9 @@ def _gan(count: int) -> Case:
 
     def contender(name: str, library: str, layer: str, is_yardstick: bool = False) -> Contender:
         step = functools.partial(_gan_step, count, library)
-        return _contender(name, step, functools.partial(_start_gan, layer), is_yardstick)
+        timed = _contender(name, step, functools.partial(_start_gan, layer), is_yardstick)
+        # Rounding to tf32 flips enough ReLUs to move the gradient by 2%.
+        return dataclasses.replace(timed, compared_at="highest")
 
     return _case(
         f"GAN, batch {count}",

@@ -168,7 +168,7 @@ def test_huge_cases_never_share_the_card():
 
 def test_manual_shows_the_saved_results():
     saved = report.load_saved()
-    assert saved.keys() >= report.FAMILIES.keys() - {"steps"}
+    assert saved.keys() == report.FAMILIES.keys()
     for path, text in report.pages(saved).items():
         assert (ROOT / "docs" / path).read_text("utf-8") == text
 
