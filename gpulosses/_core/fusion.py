@@ -1,4 +1,4 @@
-"""Trades arithmetic for passes over memory, which XLA is slow to do on a GPU."""
+"""Steers what XLA fuses on a GPU, to save passes over memory and launches."""
 
 import functools
 import math

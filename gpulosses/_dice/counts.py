@@ -36,7 +36,8 @@ def soft_counts(
     if x.shape[-1] == 1 and x.ndim - 1 not in axes:
         # On a CPU, a last axis of length 1 keeps the sums from being vectorised.
         x, y, kept, alpha, beta = (a[..., 0] for a in (x, y, kept, alpha, beta))
-        counts = _count(_binary_link(are_logits), x, y, kept, alpha, beta, axes, squared)
+        link = _binary_link(are_logits)
+        counts = _count(link, x, y, kept, alpha, beta, axes, squared, is_binary=True)
         return counts[0][..., None], counts[1][..., None]
     if is_contiguous and x.shape[-1] > 2:
         (x, y, kept), axes = _merge_axes([x, y, kept], axes)
@@ -54,6 +55,7 @@ def _count(
     beta: Array,
     axes: tuple[int, ...],
     squared: bool,
+    is_binary: bool = False,
 ) -> tuple[Array, Array]:
     def terms(x: PerClass, y: PerClass) -> tuple[PerClass, PerClass, PerClass]:
         p, not_p = link(x)
@@ -64,7 +66,8 @@ def _count(
     # pixel, and XLA drops FP and FN unless it needs the derivative in `alpha` or `beta`.
     hits, over, under = terms(recomputed(x), as_probability(recomputed(y)))
     each = weighted_errors(jnp.expand_dims(alpha, axes), jnp.expand_dims(beta, axes), over, under)
-    if are_few(x):  # Then it matters that both sums take one launch.
+    # This saves a launch. With a softmax, XLA would store terms, and under `vmap` they are many.
+    if is_binary and are_few(x):
         stored = [stored_if_few(z, axes) for z in lax.stop_gradient([hits, each])]
         sums = reduce_together([SUM, SUM], stored, axes)
         return straight_through(tp, sums[0]), straight_through(errors, sums[1])

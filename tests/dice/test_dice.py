@@ -47,7 +47,7 @@ def test_kernel_takes_label_maps_masks_and_weights(shape, dtype, squared, mosaic
     rng = np.random.default_rng(shape)
     logits, labels = rng.normal(size=shape).astype(dtype), rng.integers(shape[-1], size=shape[:-1])
     kept, weights = rng.random(labels.shape) < 0.7, np.arange(1, 1 + shape[0])
-    kept.flat[0], labels.flat[0] = True, shape[-1] - 1
+    kept.flat[-1], labels.flat[-1] = True, shape[-1] - 1
 
     def step(implementation, x, y):
         options = {"where": kept, "weights": weights, "ignore_background": True, "alpha": 0.3}
