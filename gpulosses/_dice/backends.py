@@ -89,7 +89,11 @@ class Counter:
 
         def in_two_passes(wanted: Positions, *inputs: Array) -> list[Array]:
             own, (*options, scale) = inputs[:count], inputs[count:]
-            losses, pullback = jax.vjp(lambda *x: finish(*x, *options), *self._counts_op(own)(*own))
+            counts = self._counts_op(own)
+            if not counts.candidates(own[0]):  # Split into two ops, XLA would count twice.
+                losses, pullback = jax.vjp(lambda x: reference(scale, x, *inputs[1:-1]), own[0])
+                return [losses, *(pullback(broadcast_like(scale, losses)) if wanted else ())]
+            losses, pullback = jax.vjp(lambda *x: finish(*x, *options), *counts(*own))
             if not wanted:
                 return [losses]
             return [losses, *self._gradient_op(own)(*own, *pullback(broadcast_like(scale, losses)))]
