@@ -84,15 +84,19 @@ class Counter:
         """
         count = len(arrays)
 
-        def reference(_: Array, *inputs: Array) -> Array:
+        def reference(*inputs: Array) -> Array:
             return finish(*self.in_xla(*inputs[:count]), *inputs[count:])
+
+        def in_xla(wanted: Positions, x: Array, *rest: Array) -> list[Array]:
+            *others, scale = rest
+            losses, pullback = jax.vjp(lambda x: reference(x, *others), x)
+            return [losses, *(pullback(broadcast_like(scale, losses)) if wanted else ())]
 
         def in_two_passes(wanted: Positions, *inputs: Array) -> list[Array]:
             own, (*options, scale) = inputs[:count], inputs[count:]
             counts = self._counts_op(own)
             if not counts.candidates(own[0]):  # Split into two ops, XLA would count twice.
-                losses, pullback = jax.vjp(lambda x: reference(scale, x, *inputs[1:-1]), own[0])
-                return [losses, *(pullback(broadcast_like(scale, losses)) if wanted else ())]
+                return in_xla(wanted, *inputs)
             losses, pullback = jax.vjp(lambda *x: finish(*x, *options), *counts(*own))
             if not wanted:
                 return [losses]
@@ -115,7 +119,8 @@ class Counter:
             op = Op(fallback, kernels, None, self.implementation, has_fallback=True)
             return op(*inputs, scale)
 
-        losses = with_early_gradients(reference, evaluate, (0,), 1 / static_shape(arrays[0])[0])
+        expected = 1 / static_shape(arrays[0])[0]
+        losses = with_early_gradients(lambda _, *x: reference(*x), evaluate, (0,), expected)
         kept = arrays[4].astype(bool) if count > 4 else jnp.array(True)
         x = sharded_with(arrays[0], *map(row_template, [*arrays[2:4], *options]))
         return losses(jnp.ones((), jnp.float32), kept, x, *arrays[1:], *options)

@@ -28,7 +28,7 @@ def euclidean(a: Vectors, p: Vectors, n: Vectors, margin: PerTriplet, eps: Scala
 def on_row(a: Vectors, p: Vectors, n: Vectors, margin: Scalar, eps: Scalar) -> list[Array]:
     """`euclidean` and its three gradients, for a kernel that holds the rows in registers."""
     near, far = length_of(a - p, eps), length_of(a - n, eps)
-    loss = jnp.maximum(difference(near, far) + margin, 0)
+    loss = positive_part(difference(near, far) + margin)
     is_active = jnp.where(loss > 0, 1, loss)  # It is NaN if the loss is.
     pull, push = near.direction(a - p) * is_active, far.direction(a - n) * is_active
     return [loss, pull - push, -pull, push]

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from gpulosses._core import collectives
@@ -14,6 +13,7 @@ from gpulosses._core.arguments import as_two_samples, compute_dtype, shapes_of_s
 from gpulosses._core.autodiff import sum_of_parts
 from gpulosses._core.collectives import AxisName
 from gpulosses._core.dispatch import Implementation
+from gpulosses._core.fusion import MAX, SUM, reduce_together
 from gpulosses._core.jit import compiled
 from gpulosses._core.numerics import nan_where, power_of_two_near
 from gpulosses._core.sharding import partitioned_by_xla
@@ -105,11 +105,6 @@ def _unit_of(points: Points) -> tuple[Array, Array]:
     """
     sizes = jnp.abs(jax.lax.stop_gradient(points))
     terms = [sizes, (sizes != 0).astype(sizes.dtype), jnp.log(jnp.where(sizes == 0, 1, sizes))]
-
-    def combine(a: list[Array], b: list[Array]) -> list[Array]:
-        return [jnp.maximum(a[0], b[0]), a[1] + b[1], a[2] + b[2]]
-
-    # Apart, these three would each end with a launch of their own.
-    extent, count, logs = jax.lax.reduce(terms, [np.zeros((), sizes.dtype)] * 3, combine, (0, 1))
+    extent, count, logs = reduce_together([MAX, SUM, SUM], terms, (0, 1))
     typical = jnp.exp(logs / jnp.maximum(count, 1))
     return power_of_two_near(jnp.maximum(typical, extent / _MAX_EXTENT)), jnp.isfinite(extent)

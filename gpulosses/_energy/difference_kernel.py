@@ -67,8 +67,7 @@ def by_differences(
             found = rows.fold(add_other, [[zeros[0], *x[1:]] for x in sums])
             return [[x[0] + y[0], *y[1:]] for x, y in zip(sums, found, strict=True)]
 
-        num_runs = lax.div(num_others + (run_size - 1), run_size)
-        totals = lax.fori_loop(0, num_runs, add_run, [zeros] * size)
+        totals = lax.fori_loop(0, pl.cdiv(num_others, run_size), add_run, [zeros] * size)
         layouts = (scalars, lanes)[: len(targets)]
         totals = [
             [sum_over_rows(*x, exchange) for x in zip(layouts, y, strict=True)] for y in totals

@@ -17,7 +17,14 @@ from gpulosses._core.compat import custom_jvp, linear_call
 from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
 from gpulosses._core.partitioning import Split
 from gpulosses._isl.decays import Comparison, decayed_sums_at
-from gpulosses._isl.sorting import KEPT, Rows, has_32_bit_offsets, sort_rows, take_along_rows
+from gpulosses._isl.sorting import (
+    KEPT,
+    Rows,
+    has_32_bit_offsets,
+    sort_both,
+    sort_rows,
+    take_along_rows,
+)
 
 Scales = Float[Array, " directions"]
 
@@ -43,7 +50,7 @@ def cdf_and_survival(
     # Looking up many targets in a long row is far faster if they ascend.
     is_long = min(sources.shape[1], targets.shape[1]) > _MAX_KERNEL_SOURCES
     if is_long:
-        sources, targets = (sort_rows(x, "xla")[0] for x in (sources, targets))
+        sources, targets = sort_both(sources, targets, "xla")
     route = _Route(implementation, is_long)
     below, above = _below_and_above(route, *vary_together((sources, targets, scales)))
     return below, above
