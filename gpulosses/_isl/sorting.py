@@ -17,6 +17,9 @@ Order = Int[Array, "directions points"]
 # On a GPU, XLA gives a long row one block of threads, so a few such rows leave the card idle.
 _LONG_ROW = 2**15
 _MAX_KERNEL_ROW = 2**13
+# The kernel gives each row 128 threads, which are too many for a short row. For a long one they
+# are too few, unless there are enough rows to fill the card.
+_SHORT_ROW, _LONG_KERNEL_ROW, _ENOUGH_ROWS = 2**9, 2**12, 2**7
 _PERMUTATION: Any = {
     "mode": "promise_in_bounds",
     "unique_indices": True,
@@ -52,7 +55,8 @@ def _order_of(rows: Rows, implementation: Implementation) -> Order:
         Need(length <= _MAX_KERNEL_ROW, too_long),
         has_32_bit_offsets(rows),
     ]
-    kernel = Kernel("sort", _kernel, [], needs, smem_bytes=16 * min(length, _MAX_KERNEL_ROW // 2))
+    smem_bytes = 16 * min(length, _MAX_KERNEL_ROW // 2)
+    kernel = Kernel("sort", _kernel, [], needs, _kernel_wins, smem_bytes=smem_bytes)
     [order] = Op(_reference, [kernel], Split(axes, axes), implementation)(keys)
     return checkpoint_name(order, KEPT)
 
@@ -77,6 +81,13 @@ def _kernel(keys: Int[Array, "rows n"]) -> list[Order]:
     from gpulosses._mosaic import bitonic
 
     return [bitonic.argsort_rows(keys)]
+
+
+def _kernel_wins(shape: tuple[int, ...]) -> Need:
+    count, length = shape
+    if length > _LONG_KERNEL_ROW:
+        return Need(count >= _ENOUGH_ROWS, "XLA is faster with so few directions")
+    return Need(length > _SHORT_ROW, f"XLA is faster on up to {_SHORT_ROW} samples")
 
 
 def _permute(x: Array, order: Array) -> Array:

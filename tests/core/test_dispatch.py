@@ -73,6 +73,16 @@ def test_xla_takes_the_shapes_that_it_is_faster_on(shape, kernel_support):
     assert kernels.count(mosaic_loss, *abstract(*shape)) == 2
 
 
+@pytest.mark.parametrize(
+    ("length", "directions", "launches"), [(60, 700, 0), (600, 1, 1), (8000, 9, 0), (8000, 700, 1)]
+)
+def test_xla_sorts_short_rows_and_a_few_long_ones(length, directions, launches, kernel_support):
+    def distance(x, vectors):
+        return gpulosses.sliced_wasserstein_distance(x, 2 * x, directions=vectors)
+
+    assert kernels.count(distance, *abstract(length, 1, directions, 2)[1:]) == launches
+
+
 def test_batch_too_large_for_the_grid_falls_back(kernel_support):
     args = [x.update(shape=(2**16, *x.shape)) for x in abstract(9, 2, 9, 2)]
     assert kernels.count(jax.vmap(sliced), *args) == 0

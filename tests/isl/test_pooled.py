@@ -44,9 +44,11 @@ def test_value_and_gradients(shape, backend):
 
 @pytest.mark.slow
 def test_kernels_on_several_chunks_of_tied_samples(mosaic, monkeypatch):
+    """Each direction has three chunks, in two groups, and two blocks share a group's targets."""
     monkeypatch.setattr("gpulosses._isl.kernels.laplace.SOURCES_PER_CHUNK", 512)
-    fake, real, _ = samples(1024, 1100, 1, 1)
-    args = np.round(fake, 1), np.round(real, 1), np.ones((1, 1), np.float32)
+    monkeypatch.setattr("gpulosses._isl.kernels.laplace._MAX_PARTIAL_SUMS", 2 * 2 * 1100)
+    fake, real, _ = samples(1030, 1100, 1, 1)
+    args = np.round(fake, 1), np.round(real, 1), np.float32([[1], [-1]])
     check(*args, implementation=mosaic, num_fakes=33)
 
 
@@ -69,7 +71,14 @@ def test_automatic_temperature_and_options(num_fakes, divergence):
 
 @kernels.on_gpu
 @pytest.mark.parametrize(
-    "shape", [(4096, 4096, 8, 64), (9001, 5003, 3, 2), (70_001, 300, 5, 3), (200, 99_999, 3, 5)]
+    "shape",
+    [
+        (4096, 4096, 8, 64),
+        (9001, 5003, 3, 2),
+        (20_001, 150, 70, 2),
+        (70_001, 300, 5, 3),
+        (200, 99_999, 3, 5),
+    ],
 )
 def test_large(shape):
     check(*samples(*shape))

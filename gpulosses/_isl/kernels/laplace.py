@@ -28,6 +28,8 @@ Point = tuple[PerThread, PerThread]  # A position, and a decayed sum there.
 
 _TARGETS_PER_THREAD = 8  # A bisection waits for each load, so several run side by side.
 _UNROLL, _UNROLLED_PAIRS = 4, 8
+_RESIDENT_BLOCKS = 2 * NUM_SMS
+_MAX_PARTIAL_SUMS = 2**23  # Beyond this, adding them up costs more than the sorts that they save.
 
 
 def sums(
@@ -39,16 +41,22 @@ def sums(
     num_chunks = pl.cdiv(num_sources, row.length)
     batch = Fragment(min(_TARGETS_PER_THREAD, pl.cdiv(num_targets, WARPGROUP)))
     num_batches = pl.cdiv(num_targets, batch.shape[0])
-    # With few directions, several blocks repeat the sort and divide up the targets.
-    num_splits, split_size = split_evenly(num_batches, 2 * NUM_SMS // count)
+    # With few directions, each has several blocks. They first divide the chunks into groups, each
+    # with partial sums of its own. Any that are left repeat a sort, and divide up the targets.
+    num_blocks = _RESIDENT_BLOCKS // count
+    max_groups = min(num_blocks, _MAX_PARTIAL_SUMS // targets.size)
+    num_groups, group_size = split_evenly(num_chunks, max_groups)
+    num_splits, split_size = split_evenly(num_batches, num_blocks // num_groups)
     has_a_thread_each = max(num_sources, num_targets) <= WARPGROUP
 
     def body(targets_ref: Any, rates_ref: Any, *refs: Any, buffers: Any) -> None:
         inputs, outputs = refs[: 1 + len(weights)], refs[1 + len(weights) :]
-        direction, split = block_index(num_splits)
-        rate, first_batch = rates_ref[direction], split * split_size
+        output_row, split = block_index(num_splits)
+        group, direction = lax.div(output_row, count), lax.rem(output_row, count)
+        first_chunk, first_batch = group * group_size, split * split_size
+        rate = rates_ref[direction]
 
-        @pl.loop(0, num_chunks)
+        @pl.loop(first_chunk, jnp.minimum(first_chunk + group_size, num_chunks))
         def _(chunk: Array) -> None:
             size = jnp.minimum(row.length, num_sources - chunk * row.length)
             start = direction * num_sources + chunk * row.length
@@ -62,21 +70,23 @@ def sums(
             @pl.loop(first_batch, jnp.minimum(first_batch + split_size, num_batches))
             def _(step: Array) -> None:
                 index = step * batch.shape[0] + batch.iota()
-                places = direction * num_targets + jnp.minimum(index, num_targets - 1)
-                points = intrinsics.gather(targets_ref, places, batch)
+                column = jnp.minimum(index, num_targets - 1)
+                points = intrinsics.gather(targets_ref, direction * num_targets + column, batch)
+                places = output_row * num_targets + column
                 results = masses(*sums_at(buffers, points, rate), size, num_sources)
                 for ref, result in zip(outputs, results, strict=False):
-                    if num_chunks > 1:
-                        result += jnp.where(chunk > 0, intrinsics.gather(ref, places, batch), 0)
+                    if group_size > 1:
+                        so_far = intrinsics.gather(ref, places, batch)
+                        result += jnp.where(chunk > first_chunk, so_far, 0)
                     intrinsics.scatter(ref, places, index < num_targets, result, batch)
 
-    results = [f32_array(targets.size)] * (1 if weights else 3)
+    results = [f32_array(num_groups * targets.size)] * (1 if weights else 3)
     buffers = [row.buffer(jnp.float32)] * 3 + [plgpu.SMEM((2 * WARPGROUP,), jnp.float32)]
-    kernel = launch(body, "laplace_sums", results, count * num_splits, buffers=buffers)
+    kernel = launch(body, "laplace_sums", results, num_groups * count * num_splits, buffers=buffers)
     # A rate of 0 would give NaN at the infinite distance to the padding.
     rates = -jnp.maximum(math.log2(math.e) / scales, np.finfo(np.float32).tiny)
     flat = kernel(targets.ravel(), rates, *map(jnp.ravel, (sources, *weights)))
-    return [x.reshape(targets.shape) for x in flat]
+    return [x.reshape(num_groups, *targets.shape).sum(axis=0) for x in flat]
 
 
 def _share_sources(inputs: Any, start: Array, size: Array, buffers: Any) -> None:
