@@ -19,6 +19,8 @@ from gpulosses._core.partitioning import Split
 
 Implementation = Literal["xla", "mosaic"] | None
 IMPLEMENTATIONS = (None, "xla", "mosaic")
+Shape = tuple[int, ...]
+Axes = tuple[int | None, ...]  # Each argument's mapped axis under `vmap`.
 
 # Mosaic GPU's API changes between minor releases, so an untried one gets the XLA path.
 _OLDEST_JAX, _FIRST_UNTRIED_JAX = (0, 11, 2), (0, 13, 0)
@@ -26,6 +28,7 @@ _HOPPER = "9.0"
 # What Mosaic and a kernel's barriers take of a block's shared memory, with room to spare.
 _RESERVED_SMEM_BYTES = 2**12
 _MAX_BATCH = 2**16 - 1
+MAX_ROW_WISE_ENTRIES = 2**30  # Their offsets, and a little past the end, fit in 32 bits.
 
 
 class CannotRun(ValueError):
@@ -72,6 +75,9 @@ class Kernel(NamedTuple):
         wins: from their shapes on one device, whether it is faster than XLA. That decides if the
             user left the choice open.
         wins_under_vmap: from each argument's mapped axis, whether that still holds for a batch.
+        is_row_wise: whether all its arrays have the same independent rows on their first axis.
+            `vmap` then adds its batch to those, so that `wins` and `run` see how much work there
+            is. It must take any number of rows, up to `MAX_ROW_WISE_ENTRIES` in an array.
         smem_bytes: the most shared memory that a block takes.
         has_run_on: the compute capabilities that it is tested on. On others the user must name it.
         settings: any static values that `run` depends on and the op's reference may not. Sharded
@@ -84,6 +90,7 @@ class Kernel(NamedTuple):
     needs: Sequence[Need]
     wins: Callable[..., Need] = lambda *shapes: Need(True, "")
     wins_under_vmap: Callable[..., bool] = lambda *axes: True
+    is_row_wise: bool = False
     smem_bytes: int = 48 * 2**10
     has_run_on: Sequence[str] = (_HOPPER,)
     settings: Any = ()
@@ -134,25 +141,8 @@ class Op:
         explanation.record("mosaic", f"the {kernels[0].name} kernel, on {_type_of(arrays[0])}")
         return kernels[0].run
 
-    def vmapped(self, axes: tuple[int | None, ...], *arrays: Array) -> list[Array]:
-        size = next(static_shape(x)[a] for x, a in zip(arrays, axes, strict=True) if a is not None)
-        otherwise = f"`vmap` over a kernel takes 1 to {_MAX_BATCH:,}, not {size}"
-        fits_grid = Need(0 < size <= _MAX_BATCH, otherwise)
-
-        def wins(kernel: Kernel, *shapes: tuple[int, ...]) -> Need:
-            if not kernel.wins_under_vmap(*axes):
-                return Need(False, "XLA is faster under `vmap`")
-            pairs = zip(shapes, axes, strict=True)
-            return kernel.wins(*(x if a is None else x[:a] + x[a + 1 :] for x, a in pairs))
-
-        kernels = [
-            kernel._replace(
-                run=_with_one_batch_axis(kernel.run, axes),
-                needs=[*kernel.needs, fits_grid],
-                wins=functools.partial(wins, kernel),
-            )
-            for kernel in self.kernels
-        ]
+    def vmapped(self, axes: Axes, *arrays: Array) -> list[Array]:
+        kernels = [_vmapped(x, axes, [*map(static_shape, arrays)]) for x in self.kernels]
         reference, split = jax.vmap(self.reference, axes), self.split and self.split.vmapped(axes)
         return list(Op(reference, kernels, split, self.implementation, self.has_fallback)(*arrays))
 
@@ -196,14 +186,56 @@ class Op:
             return 'the call passes implementation="xla"'
         needs = list(kernel.needs)
         if not is_named:
-            needs.append(kernel.wins(*map(static_shape, arrays)))
+            shapes = map(static_shape, arrays)
+            if kernel.is_row_wise and target is None:  # A `vmap` may yet bring enough rows to win.
+                shapes = (_times_rows(_MAX_BATCH, x) for x in shapes)
+            needs.append(kernel.wins(*shapes))
             needs.append(Need(bool(kernel.has_run_on), _opt_in("a GPU")))
         if target is not None:
             needs += _needs_of(target, kernel, is_named)
         return next((need.otherwise for need in needs if not need.is_met), None)
 
 
-def _with_one_batch_axis(run: Callable[..., Any], axes: tuple[int | None, ...]) -> Any:
+def _vmapped(kernel: Kernel, axes: Axes, shapes: Sequence[Shape]) -> Kernel:
+    size, examples = _split_off_batch(shapes, axes)
+    joins_rows = kernel.is_row_wise and size * max(map(math.prod, examples)) <= MAX_ROW_WISE_ENTRIES
+
+    def wins(*shapes: Shape) -> Need:
+        if not kernel.wins_under_vmap(*axes):
+            return Need(False, "XLA is faster under `vmap`")
+        own_size, seen = _split_off_batch(shapes, axes)
+        return kernel.wins(*(_times_rows(own_size, x) if joins_rows else x for x in seen))
+
+    otherwise = f"`vmap` over a kernel takes 1 to {_MAX_BATCH:,}, not {size}"
+    return kernel._replace(
+        run=(_with_batch_in_rows if joins_rows else _with_one_batch_axis)(kernel.run, axes),
+        needs=[*kernel.needs, Need(0 < size <= _MAX_BATCH, otherwise)],
+        wins=wins,
+        is_row_wise=joins_rows and all(a == 0 for a in axes),
+    )
+
+
+def _split_off_batch(shapes: Sequence[Shape], axes: Axes) -> tuple[int, list[Shape]]:
+    """The size of the batch, and the shapes without it."""
+    pairs = list(zip(shapes, axes, strict=True))
+    size = next(x[a] for x, a in pairs if a is not None)
+    return size, [x if a is None else x[:a] + x[a + 1 :] for x, a in pairs]
+
+
+def _times_rows(factor: int, shape: Shape) -> Shape:
+    return factor * shape[0], *shape[1:]
+
+
+def _with_batch_in_rows(run: Callable[..., Any], axes: Axes) -> Any:
+    def joined(*arrays: Array) -> list[Array]:
+        batches = jax.vmap(lambda *x: x, axes)(*arrays)  # Each now has the batch first.
+        results = run(*(_join_batches(x, 0) for x in batches))
+        return [x.reshape(*batches[0].shape[:2], *x.shape[1:]) for x in results]
+
+    return joined
+
+
+def _with_one_batch_axis(run: Callable[..., Any], axes: Axes) -> Any:
     """TMA has room for no more. A further `vmap` joins that axis, or becomes a loop."""
     mapped = jax.vmap(run, axes)
     function = jax.custom_batching.custom_vmap(mapped)
@@ -233,7 +265,7 @@ def float32_only(x: Array) -> Need:
     )
 
 
-def has_entries(threshold: int, shape: tuple[int, ...]) -> Need:
+def has_entries(threshold: int, shape: Shape) -> Need:
     size = math.prod(shape)
     otherwise = f"XLA is faster below {threshold:,} entries, and there are {size:,}"
     return Need(size >= threshold, otherwise)

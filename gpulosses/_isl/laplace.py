@@ -104,7 +104,9 @@ _below_and_above.defjvp(_jvp, symbolic_zeros=True)
 def _sums(route: _Route, *arrays: Array) -> Sequence[Rows]:
     """The `masses` of the sources at the targets. If weights follow the scales, the first alone."""
     needs = [float32_only(arrays[0]), *map(has_32_bit_offsets, arrays[:2])]
-    kernel = Kernel("Laplace sums", _kernel, [], needs, _kernel_wins, smem_bytes=_SMEM_BYTES)
+    kernel = Kernel(
+        "Laplace sums", _kernel, [], needs, _kernel_wins, is_row_wise=True, smem_bytes=_SMEM_BYTES
+    )
     axes = [_ROWS, _ROWS, ("directions",), _ROWS][: len(arrays)]
     split = Split(axes, [_ROWS] * (3 if len(arrays) == 3 else 1))
     return Op(functools.partial(_reference, route), [kernel], split, route.implementation)(*arrays)

@@ -8,7 +8,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from gpulosses._core.compat import vary_with, with_transpose
-from gpulosses._core.dispatch import Implementation, Kernel, Need, Op, float32_only
+from gpulosses._core.dispatch import (
+    MAX_ROW_WISE_ENTRIES,
+    Implementation,
+    Kernel,
+    Need,
+    Op,
+    float32_only,
+)
 from gpulosses._core.partitioning import Split
 
 Rows = Float[Array, "directions points"]
@@ -19,7 +26,7 @@ _LONG_ROW = 2**15
 _MAX_KERNEL_ROW = 2**13
 # The kernel gives each row 128 threads, which are too many for a short row. For a long one they
 # are too few, unless there are enough rows to fill the card.
-_SHORT_ROW, _LONG_KERNEL_ROW, _ENOUGH_ROWS = 2**9, 2**12, 2**7
+_SHORT_ROW, _LONG_KERNEL_ROW, _ENOUGH_ROWS = 384, 2**12, 2**7
 _PERMUTATION: Any = {
     "mode": "promise_in_bounds",
     "unique_indices": True,
@@ -56,7 +63,9 @@ def _order_of(rows: Rows, implementation: Implementation) -> Order:
         has_32_bit_offsets(rows),
     ]
     smem_bytes = 16 * min(length, _MAX_KERNEL_ROW // 2)
-    kernel = Kernel("sort", _kernel, [], needs, _kernel_wins, smem_bytes=smem_bytes)
+    kernel = Kernel(
+        "sort", _kernel, [], needs, _kernel_wins, is_row_wise=True, smem_bytes=smem_bytes
+    )
     [order] = Op(_reference, [kernel], Split(axes, axes), implementation)(keys)
     return checkpoint_name(order, KEPT)
 
@@ -68,7 +77,9 @@ def take_along_rows(rows: Rows, order: Order) -> Rows:
 
 
 def has_32_bit_offsets(rows: Rows) -> Need:
-    return Need(rows.size <= 2**30, "the kernels take up to 2^30 projections at a time")
+    return Need(
+        rows.size <= MAX_ROW_WISE_ENTRIES, "the kernels take up to 2^30 projections at a time"
+    )
 
 
 def _reference(keys: Int[Array, "rows n"]) -> list[Order]:

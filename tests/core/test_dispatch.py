@@ -74,13 +74,41 @@ def test_xla_takes_the_shapes_that_it_is_faster_on(shape, kernel_support):
 
 
 @pytest.mark.parametrize(
-    ("length", "directions", "launches"), [(60, 700, 0), (600, 1, 1), (8000, 9, 0), (8000, 700, 1)]
+    ("batch", "length", "directions", "launches"),
+    [(1, 60, 700, 0), (1, 600, 1, 1), (1, 8000, 9, 0), (1, 8000, 700, 1), (80, 8000, 9, 1)],
 )
-def test_xla_sorts_short_rows_and_a_few_long_ones(length, directions, launches, kernel_support):
+def test_xla_sorts_short_rows_and_a_few_long_ones(
+    batch, length, directions, launches, kernel_support
+):
     def distance(x, vectors):
         return gpulosses.sliced_wasserstein_distance(x, 2 * x, directions=vectors)
 
-    assert kernels.count(distance, *abstract(length, 1, directions, 2)[1:]) == launches
+    samples, _, vectors = abstract(batch, length, directions, 2)
+    assert kernels.count(jax.vmap(distance, (0, None)), samples, vectors) == launches
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "shapes", "rows"),
+    [
+        ((0, 0), (0, 0), [(2, 3, 5, 4), (2, 3, 5)], 30),
+        ((0, 0), (2, None), [(3, 5, 2, 4), (3, 5)], 30),
+        ((1, None), (0, 1), [(2, 5, 3, 4), (5, 2)], 15),
+    ],
+)
+def test_a_row_wise_kernel_takes_batches_as_more_rows(inner, outer, shapes, rows):
+    """The interpreter bypasses the rule for `vmap`, so plain JAX stands in for a kernel."""
+    seen = []
+
+    def scaled_sums(x, scales):
+        seen.append(len(x))
+        return [x.cumsum(axis=1) * scales[:, None]]
+
+    args = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
+    kernel = dispatch.Kernel("scaled sums", scaled_sums, [], [], is_row_wise=True)
+    kernel = dispatch._vmapped(kernel, inner, dispatch._split_off_batch(shapes, outer)[1])
+    results = dispatch._vmapped(kernel, outer, shapes).run(*args)
+    assert set(seen) == {rows}
+    np.testing.assert_array_equal(results, jax.vmap(jax.vmap(scaled_sums, inner), outer)(*args))
 
 
 def test_batch_too_large_for_the_grid_falls_back(kernel_support):

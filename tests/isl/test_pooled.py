@@ -52,6 +52,22 @@ def test_kernels_on_several_chunks_of_tied_samples(mosaic, monkeypatch):
     check(*args, implementation=mosaic, num_fakes=33)
 
 
+@kernels.on_gpu
+@pytest.mark.parametrize("inner_axes", [(0, 0), (1, None)])
+def test_kernels_take_nested_batches_as_more_directions(inner_axes, mosaic):
+    def batched(function, fake, real):
+        def of_scalars(x, y):
+            return function(x[:, None], y[:, None], np.ones((1, 1), x.dtype), 0.3)
+
+        return jnp.sum(jax.vmap(jax.vmap(of_scalars, inner_axes))(fake, real) ** 2)
+
+    fake, real = np.random.default_rng(0).standard_normal((2, 2, 3, 5), np.float32)
+    args = fake, real[:, 0] if inner_axes[1] is None else real
+    ours = functools.partial(batched, functools.partial(pooled, implementation=mosaic))
+    truth = in_float64(with_gradients(functools.partial(batched, all_pairs), 2), *args)
+    assert_close(with_gradients(ours, 2)(*args), truth)
+
+
 def test_long_samples_are_sorted_first(monkeypatch):
     monkeypatch.setattr(laplace, "_MAX_KERNEL_SOURCES", 8)
     check(*samples(23, 9, 2, 2), np.float32(0.3))

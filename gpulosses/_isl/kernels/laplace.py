@@ -2,8 +2,8 @@
 
 A block sorts the sources, and scans them from both sides. Then each target finds its two
 neighbours among them by bisection. So the targets are never sorted, and nothing is put back in
-order. Sources that do not fit are taken a chunk at a time, as their sums add up. With so
-few samples that each has a thread, comparing all pairs is quicker.
+order. Sources that do not fit are taken in chunks, as their sums add up. With so few samples that
+each has a thread, comparing all pairs is quicker.
 """
 
 import functools
