@@ -95,7 +95,7 @@ def speed_ups(races: dict[str, tuple[Row, Row]]) -> Figure:
     ratios = [time_of(peer) / time_of(ours) for ours, peer in races.values()]
     colours = [_BLUE if x >= 1 else _GREY for x in ratios]
     bars = axes.barh(list(races), [x - 1 for x in ratios], left=1, color=colours)
-    peers = (peer["contender"] for _, peer in races.values())
+    peers = (_library_of(peer["contender"]) for _, peer in races.values())
     labels = [f"{ratio:.1f}× ({peer})" for ratio, peer in zip(ratios, peers, strict=True)]
     axes.bar_label(bars, labels, padding=4, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
@@ -104,6 +104,13 @@ def speed_ups(races: dict[str, tuple[Row, Row]]) -> Figure:
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _library_of(peer: str) -> str:
+    """A peer's name also has its method, which only the benchmarks' page explains."""
+    if peer.startswith("torch"):
+        return "compiled PyTorch" if "compile" in peer else "PyTorch"
+    return next((x for x in ("Liger", "optax") if x in peer), "plain JAX")
 
 
 def _grouped(rows: list[Row], key: Any) -> dict[str, list[Row]]:

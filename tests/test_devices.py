@@ -263,6 +263,24 @@ def test_loops_under_vmap_over_an_explicit_axis(name):
         assert_close(step(*put(mesh, [P("batch")] * len(stacks), stacks)), expected)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        gpulosses.sliced_wasserstein_distance,
+        pytest.param(pooled, marks=pytest.mark.slow),
+    ],
+    ids=["Wasserstein", "pooled"],
+)
+@pytest.mark.across_versions
+def test_one_sample_shared_under_vmap_over_an_explicit_axis(loss):
+    mesh, rng = mesh_of(AXIS_TYPES[1]), np.random.default_rng(0)
+    args = [rng.standard_normal(shape, np.float32) for shape in [(4, 9), (9,)]]
+    step = jax.jit(with_gradients(jax.vmap(loss, (0, None)), args))
+    expected = step(*args)
+    with jax.set_mesh(mesh):
+        assert_close(step(*put(mesh, [P("batch"), P()], args)), expected)
+
+
 @pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:

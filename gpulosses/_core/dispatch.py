@@ -29,6 +29,7 @@ _HOPPER = "9.0"
 _RESERVED_SMEM_BYTES = 2**12
 _MAX_BATCH = 2**16 - 1
 MAX_ROW_WISE_ENTRIES = 2**30  # Their offsets, and a little past the end, fit in 32 bits.
+_MAX_COPIED_ENTRIES = 2**23
 
 
 class CannotRun(ValueError):
@@ -77,7 +78,8 @@ class Kernel(NamedTuple):
         wins_under_vmap: from each argument's mapped axis, whether that still holds for a batch.
         is_row_wise: whether all its arrays have the same independent rows on their first axis.
             `vmap` then adds its batch to those, so that `wins` and `run` see how much work there
-            is. It must take any number of rows, up to `MAX_ROW_WISE_ENTRIES` in an array.
+            is. It must take up to `MAX_ROW_WISE_ENTRIES` in an array, and more rows must never
+            stop it from winning.
         smem_bytes: the most shared memory that a block takes.
         has_run_on: the compute capabilities that it is tested on. On others the user must name it.
         settings: any static values that `run` depends on and the op's reference may not. Sharded
@@ -198,7 +200,10 @@ class Op:
 
 def _vmapped(kernel: Kernel, axes: Axes, shapes: Sequence[Shape]) -> Kernel:
     size, examples = _split_off_batch(shapes, axes)
-    joins_rows = kernel.is_row_wise and size * max(map(math.prod, examples)) <= MAX_ROW_WISE_ENTRIES
+    # Joining copies an unmapped array for each example, which only pays while it is small.
+    limits = (_MAX_COPIED_ENTRIES if a is None else MAX_ROW_WISE_ENTRIES for a in axes)
+    fits = all(size * math.prod(x) <= limit for x, limit in zip(examples, limits, strict=True))
+    joins_rows = kernel.is_row_wise and fits
 
     def wins(*shapes: Shape) -> Need:
         if not kernel.wins_under_vmap(*axes):

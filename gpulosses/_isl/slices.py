@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Float
 
 from gpulosses._core import collectives
 from gpulosses._core.arguments import compute_dtype
-from gpulosses._core.autodiff import straight_through, vary_together
+from gpulosses._core.autodiff import batched_with, straight_through, vary_together
 from gpulosses._core.numerics import ceil_div
-from gpulosses._core.sharding import gathered
+from gpulosses._core.sharding import explicit_mesh, gathered
 from gpulosses._isl.directions import in_blocks
 from gpulosses._isl.gaps import clip_to_finite
 from gpulosses._isl.reference import MAX_ELEMENTWISE_DIM
@@ -39,7 +39,11 @@ class Slices:
         def flat(x: Array) -> Array:
             return gathered(x).astype(self.dtype).reshape(len(x), -1)
 
-        self.fake, self.real = (collectives.concatenated(flat(x), axis_name) for x in (fake, real))
+        fake, real = (collectives.concatenated(flat(x), axis_name) for x in (fake, real))
+        if explicit_mesh(fake, real) is not None:
+            # If a `vmap` along such an axis mapped only one, JAX could not stack or index the two.
+            fake, real = batched_with(real[0, 0], fake), batched_with(fake[0, 0], real)
+        self.fake, self.real = fake, real
         self.directions = None if directions is None else flat(directions)
         self.num_directions = 1 if directions is None else len(directions)
         self._centre = None if directions is None else centre_of(self.real)

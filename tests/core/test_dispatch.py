@@ -111,6 +111,13 @@ def test_a_row_wise_kernel_takes_batches_as_more_rows(inner, outer, shapes, rows
     np.testing.assert_array_equal(results, jax.vmap(jax.vmap(scaled_sums, inner), outer)(*args))
 
 
+def test_a_row_wise_kernel_reads_a_large_unmapped_array_in_place(kernel_support):
+    loss = functools.partial(gpulosses.pooled_invariant_statistical_loss, temperature=0.1)
+    args = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(40_000,), (1000, 64)])
+    text = kernels.lower_for_cuda(jax.vmap(loss, (None, 0)), *args)
+    assert "@mosaic_gpu" in text and "1000x1x40000" not in text
+
+
 def test_batch_too_large_for_the_grid_falls_back(kernel_support):
     args = [x.update(shape=(2**16, *x.shape)) for x in abstract(9, 2, 9, 2)]
     assert kernels.count(jax.vmap(sliced), *args) == 0
