@@ -77,9 +77,8 @@ def take_along_rows(rows: Rows, order: Order) -> Rows:
 
 
 def has_32_bit_offsets(rows: Rows) -> Need:
-    return Need(
-        rows.size <= MAX_ROW_WISE_ENTRIES, "the kernels take up to 2^30 projections at a time"
-    )
+    otherwise = f"the kernels take up to {MAX_ROW_WISE_ENTRIES:,} projections at a time"
+    return Need(rows.size <= MAX_ROW_WISE_ENTRIES, otherwise)
 
 
 def _reference(keys: Int[Array, "rows n"]) -> list[Order]:

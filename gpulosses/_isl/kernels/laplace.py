@@ -29,7 +29,7 @@ Point = tuple[PerThread, PerThread]  # A position, and a decayed sum there.
 _TARGETS_PER_THREAD = 8  # A bisection waits for each load, so several run side by side.
 _UNROLL, _UNROLLED_PAIRS = 4, 8
 _RESIDENT_BLOCKS = 2 * NUM_SMS
-_MAX_PARTIAL_SUMS = 2**23  # Beyond this, adding them up costs more than the sorts that they save.
+_MAX_PARTIAL_SUMS = 2**23  # Each group's sums are written to memory and read back.
 
 
 def sums(
