@@ -252,7 +252,20 @@ def test_layer_with_a_sharded_weight(spec):
     assert_close(penalty(*put(mesh_of(AXIS_TYPES[1]), [spec], [weight])), penalty(weight))
 
 
-@pytest.mark.parametrize("name", ["spectral_norm", "ctc_loss"])
+needs_sharded_select = pytest.mark.skipif(
+    jax.__version_info__ < (0, 10, 2),
+    reason="Along an Explicit axis, this jax cannot `vmap` a `where` between two constants.",
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "spectral_norm",
+        "ctc_loss",
+        pytest.param("convolution_norm_bound", marks=needs_sharded_select),
+    ],
+)
 @pytest.mark.across_versions
 def test_loops_under_vmap_over_an_explicit_axis(name):
     entry, mesh = LOSSES[name], mesh_of(AXIS_TYPES[1])
@@ -272,6 +285,7 @@ def test_loops_under_vmap_over_an_explicit_axis(name):
     ids=["Wasserstein", "pooled"],
 )
 @pytest.mark.across_versions
+@needs_sharded_select
 def test_one_sample_shared_under_vmap_over_an_explicit_axis(loss):
     mesh, rng = mesh_of(AXIS_TYPES[1]), np.random.default_rng(0)
     args = [rng.standard_normal(shape, np.float32) for shape in [(4, 9), (9,)]]

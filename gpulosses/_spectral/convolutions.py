@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from gpulosses._core.arguments import as_count
-from gpulosses._core.autodiff import straight_through
+from gpulosses._core.autodiff import batched_with, straight_through
 from gpulosses._core.explanation import explained
 from gpulosses._core.numerics import ceil_div
 from gpulosses._core.sharding import gathered
@@ -97,6 +97,8 @@ def _bound(weight: Array, sizes: Sizes, strides: Sizes) -> Float[Array, ""]:
 
     block = max(1, _ENTRIES_PER_BLOCK // _in_phases(weight, strides)[..., 0].size)
     bounds = lax.map(functools.partial(upper, scaled), shifts, batch_size=min(block, len(shifts)))
+    # Under a `vmap` along an `Explicit` axis, JAX cannot index an array that is not mapped.
+    shifts = batched_with(bounds[0], shifts)
     at_top = upper(weight, shifts[jnp.argmax(bounds)])  # The only one to differentiate.
     return straight_through(at_top, jnp.max(bounds) * scale)
 
