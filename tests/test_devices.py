@@ -276,19 +276,25 @@ def test_loops_under_vmap_over_an_explicit_axis(name):
         assert_close(step(*put(mesh, [P("batch")] * len(stacks), stacks)), expected)
 
 
+def bound_of_a_chain(first, second):
+    return gpulosses.lipschitz_bound(lambda x: second @ jax.nn.relu(first @ x), first[0])
+
+
 @pytest.mark.parametrize(
-    "loss",
+    ("loss", "shape"),
     [
-        gpulosses.sliced_wasserstein_distance,
-        pytest.param(pooled, marks=pytest.mark.slow),
+        (gpulosses.sliced_wasserstein_distance, (9,)),
+        pytest.param(pooled, (9,), marks=pytest.mark.slow),
+        (lambda *weights: gpulosses.lipschitz_bound(weights), (3, 3)),
+        pytest.param(bound_of_a_chain, (3, 3), marks=pytest.mark.slow),
     ],
-    ids=["Wasserstein", "pooled"],
+    ids=["Wasserstein", "pooled", "product of norms", "traced model"],
 )
 @pytest.mark.across_versions
 @needs_sharded_select
-def test_one_sample_shared_under_vmap_over_an_explicit_axis(loss):
+def test_one_input_shared_under_vmap_over_an_explicit_axis(loss, shape):
     mesh, rng = mesh_of(AXIS_TYPES[1]), np.random.default_rng(0)
-    args = [rng.standard_normal(shape, np.float32) for shape in [(4, 9), (9,)]]
+    args = [rng.standard_normal(x, np.float32) for x in [(4, *shape), shape]]
     step = jax.jit(with_gradients(jax.vmap(loss, (0, None)), args))
     expected = step(*args)
     with jax.set_mesh(mesh):

@@ -1,12 +1,12 @@
 """Arrays whose types say how they are sharded, as they do on a mesh with `Explicit` axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from gpulosses._core.compat import vary_with
 
@@ -49,6 +49,11 @@ def look_up(table: Array, indices: Array) -> Array:
     """`table[indices]`, sharded as the indices are. The table must be replicated."""
     sharding = jax.typeof(indices).sharding if any(spec_of(indices)) else None
     return table.at[indices].get(mode="clip", out_sharding=sharding)
+
+
+def stack(arrays: Iterable[ArrayLike]) -> Array:
+    """`jnp.stack`, which fails if a `vmap` along an `Explicit` axis maps only some arrays."""
+    return jnp.concatenate([jnp.expand_dims(x, 0) for x in arrays])
 
 
 def row_template(x: Array) -> Array:

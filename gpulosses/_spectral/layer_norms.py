@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpulosses._core.sharding import gathered
+from gpulosses._core.sharding import gathered, stack
 from gpulosses._spectral import rearrangements
 from gpulosses._spectral.graph import Node
 from gpulosses._spectral.lanczos import DEFAULT_STEPS, top_by_lanczos
@@ -43,7 +43,7 @@ def in_batches(pending: list[PendingNorm], key: PRNGKeyArray | None) -> dict[Pen
 
 @functools.partial(jax.jit, static_argnums=0)
 def _batched(method: Any, key: PRNGKeyArray | None, layers: list[Sequence[Array]]) -> list[Array]:
-    stacks = (jnp.stack(list(map(gathered, x))) for x in zip(*layers, strict=True))
+    stacks = (stack(map(gathered, x)) for x in zip(*layers, strict=True))
     return list(jax.vmap(functools.partial(method, key))(*stacks))
 
 

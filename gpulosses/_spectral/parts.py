@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from gpulosses import nn
 from gpulosses._core.numerics import ceil_div
-from gpulosses._core.sharding import spec_of
+from gpulosses._core.sharding import spec_of, stack
 from gpulosses._spectral.gains import gain_at_any_size
 from gpulosses._spectral.lanczos import DEFAULT_STEPS
 from gpulosses._spectral.matrices import spectral_norm
@@ -125,7 +125,7 @@ def product_of_norms(
     parts.visit("", model)
     for matrix in parts.matrices:  # Those of one shape share their launches.
         groups[matrix.shape, matrix.dtype, spec_of(matrix)].append(matrix)
-    norms = parts.norms + [x for group in groups.values() for x in spectral_norm(jnp.stack(group))]
+    norms = parts.norms + [x for group in groups.values() for x in spectral_norm(stack(group))]
     if parts.convolutions:
         if example_input is None or key is None:
             raise ValueError(
@@ -138,7 +138,7 @@ def product_of_norms(
         raise ValueError(
             "`model` holds no matrix and no convolution. If it is a function, pass `example_input`."
         )
-    return jnp.prod(jnp.stack(norms)) * math.prod(parts.slopes), parts.doubts
+    return jnp.asarray(math.prod(norms + parts.slopes)), parts.doubts
 
 
 def _gain_of_pool(pool: eqx.nn.Pool) -> float:
