@@ -252,6 +252,27 @@ def test_layer_with_a_sharded_weight(spec):
     assert_close(penalty(*put(mesh_of(AXIS_TYPES[1]), [spec], [weight])), penalty(weight))
 
 
+@pytest.mark.parametrize("axis_type", AXIS_TYPES, ids=str)
+@pytest.mark.across_versions
+def test_depthwise_convolution_on_a_mesh(axis_type):
+    """`lipschitz_bound` maps its layers' weights, as an ensemble of normalised layers does."""
+
+    def convolve(weight, x):
+        return jax.lax.conv_general_dilated(x, weight, [1], "SAME", feature_group_count=2)
+
+    def bound(weight):
+        return gpulosses.lipschitz_bound(functools.partial(convolve, weight), like)
+
+    def from_the_matrix(weight):
+        return jnp.linalg.norm(jax.jacobian(convolve, 1)(weight, like).reshape(10, 10), 2)
+
+    like = np.zeros((1, 2, 5), np.float32)
+    weight = np.random.default_rng(0).standard_normal((2, 1, 3), np.float32)
+    expected = jax.value_and_grad(from_the_matrix)(weight)
+    with jax.set_mesh(mesh_of(axis_type)):
+        assert_close(jax.jit(jax.value_and_grad(bound))(weight), expected)
+
+
 needs_sharded_select = pytest.mark.skipif(
     jax.__version_info__ < (0, 10, 2),
     reason="Along an Explicit axis, this jax cannot `vmap` a `where` between two constants.",

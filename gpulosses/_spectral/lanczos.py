@@ -31,6 +31,7 @@ def top_by_lanczos(
     """The vectors are flat, and a bias is ignored."""
     zeros, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, like))
 
+    @jax.default_matmul_precision("highest")
     def flat(x: Array) -> Array:
         image = jax.tree.map(gathered, function(unravel(x.astype(zeros.dtype))))
         return as_inexact(ravel_pytree(image)[0])
@@ -39,13 +40,25 @@ def top_by_lanczos(
     image = flat(start)
     start = vary_with(start, image)
     with in_mesh(explicit_mesh(image)):
-        with jax.default_matmul_precision("highest"):
-            apply, weights = _linear_part(flat, start)
+        apply, weights = _linear_part(_batched_like(image, flat), start)
 
         def find(*arrays: Array) -> Singular:
             return _lanczos(functools.partial(apply, *arrays[:-1]), arrays[-1], num_steps)
 
         return differentiable(find, apply)(*weights, start)
+
+
+def _batched_like(image: Array, function: Linear) -> Linear:
+    """Makes `vmap` batch the argument of `function`, and of its adjoint, wherever it does `image`.
+
+    On a mesh, JAX cannot transpose a grouped convolution and then batch its weight alone.
+    """
+    empty = lax.stop_gradient(image[:0].real)
+
+    def batched(x: Array) -> Array:
+        return x * jnp.prod(empty).astype(x.dtype)  # That is 1, and XLA removes it.
+
+    return lambda x: batched(function(batched(x)))
 
 
 def _linear_part(function: Linear, like: Array) -> Any:
