@@ -52,7 +52,7 @@ def look_up(table: Array, indices: Array) -> Array:
 
 
 def stack(arrays: Iterable[ArrayLike]) -> Array:
-    """`jnp.stack`, which fails if a `vmap` along an `Explicit` axis maps only some arrays."""
+    """Unlike `jnp.stack`, this works if a `vmap` along an `Explicit` axis maps only some arrays."""
     return jnp.concatenate([jnp.expand_dims(x, 0) for x in arrays])
 
 

@@ -49,7 +49,7 @@ def top_by_lanczos(
 
 
 def _batched_like(image: Array, function: Linear) -> Linear:
-    """Makes `vmap` batch the argument of `function`, and of its adjoint, wherever it does `image`.
+    """Whenever `vmap` batches `image`, it now batches the inputs of `function` and its adjoint.
 
     On a mesh, JAX cannot transpose a grouped convolution and then batch its weight alone.
     """

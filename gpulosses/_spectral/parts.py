@@ -138,7 +138,8 @@ def product_of_norms(
         raise ValueError(
             "`model` holds no matrix and no convolution. If it is a function, pass `example_input`."
         )
-    return jnp.asarray(math.prod(norms + parts.slopes)), parts.doubts
+    # Under a `vmap` along an `Explicit` axis, JAX cannot differentiate `jnp.prod` here.
+    return jnp.cumprod(stack(norms))[-1] * math.prod(parts.slopes), parts.doubts
 
 
 def _gain_of_pool(pool: eqx.nn.Pool) -> float:

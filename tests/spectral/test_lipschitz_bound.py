@@ -41,6 +41,7 @@ def test_bound_of_matrices():
         np.pad(np.ones((1, 1, 1), np.float32), [(0, 0), (2, 2), (2, 2)]),
     )
     assert_close(lipschitz_bound(pool), true_norm(dense(pool, spike)), 1e-6)
+    assert (lipschitz_bound(pool) * jnp.bfloat16(1)).dtype == jnp.float32
 
 
 def test_bound_of_a_convolutional_model():
