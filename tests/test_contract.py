@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import re
 
 import jax
@@ -100,6 +101,14 @@ def no_compilation():
     assert not [event for event in events if "backend_compile" in event]
 
 
+@contextlib.contextmanager
+def checking_leaks():
+    gc.freeze()  # Or JAX would search every older object, after each of many traces.
+    with jax.checking_leaks():
+        yield
+    gc.unfreeze()
+
+
 def test_no_loss_is_left_out():
     assert {*LOSSES, *catalogue.NOT_LOSSES} == set(gpulosses.__all__)
 
@@ -195,6 +204,27 @@ def test_default_matmul_precision(name):
         truth = exactly(functools.partial(with_gradients, entry, entry.reference), *entry.args)
         tolerance = 5e-3 if name in FOLLOW_PRECISION else 3e-5
         assert_close(lowered.compile()(*entry.args), truth, tolerance)
+
+
+@catalogue.every_loss_and_some_across_versions
+def test_no_tracer_is_leaked(name):
+    entry = LOSSES[name]
+    with checking_leaks():
+        traced = jax.jit(functools.partial(with_gradients, entry, entry.loss)).trace(*entry.args)
+    assert [x.shape for x in traced.out_info[1]] == [entry.args[i].shape for i in entry.floats]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERNELS)
+def test_no_tracer_is_leaked_around_a_kernel(name, kernel_support):
+    entry = LOSSES[name]
+
+    def step(weights, *args):
+        options = {"weights": weights, "reduction": "mean", "implementation": "mosaic"}
+        return with_gradients(entry, functools.partial(entry.loss, **options), *args)
+
+    with checking_leaks():
+        assert kernels.count(step, np.float32(2), *entry.args)
 
 
 @every_loss

@@ -86,6 +86,7 @@ def _in_kernel(task: Pass, rows: Side, columns: Side, options: Options) -> Resul
 def _dispatch(task: Pass, implementation: Implementation, *args: Any) -> Results:
     arrays, structure = jax.tree.flatten(args)
     (rows, columns, _), position_of_y = args, len(jax.tree.leaves(args[0]))
+    num_rows = rows.vectors.shape[0]
 
     def flat(backend: Any, *arrays: Array) -> list[Array]:
         return jax.tree.leaves(backend(task, *structure.unflatten(arrays)))
@@ -105,7 +106,7 @@ def _dispatch(task: Pass, implementation: Implementation, *args: Any) -> Results
         """XLA may have filled up the last rows with junk."""
         own, others, options = structure.unflatten(shards)
         size = len(own.vectors)
-        is_real = lax.axis_index(axis_name) * size + jnp.arange(size) < len(rows.vectors)
+        is_real = lax.axis_index(axis_name) * size + jnp.arange(size) < num_rows
         own = jax.tree.map(lambda x: jnp.where(is_real, x.T, jnp.zeros_like(x.T)).T, own)
         part = _dispatch(task, implementation, own, others, options)
         shared = sums.merged_across((part.by_column, part.times_x), options.rate, axis_name)

@@ -154,7 +154,9 @@ def hoist_constants(function: Callable[[Array], Array], x: Array) -> tuple[Any, 
 
     traced = jax.make_jaxpr(function)(x)
     constants = list(map(jnp.asarray, traced.consts))
-    return lambda *arrays: eval_jaxpr(traced.jaxpr, arrays[:-1], arrays[-1])[0], constants
+    # A jaxpr can hold its constants, which may be tracers, and must not outlive their trace.
+    jaxpr = traced.jaxpr.replace(constvars=[], invars=traced.jaxpr.constvars + traced.jaxpr.invars)
+    return lambda *arrays: eval_jaxpr(jaxpr, [], *arrays)[0], constants
 
 
 def in_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
@@ -317,7 +319,7 @@ def _choice_primitive() -> Any:
             for avals in (ctx.avals_in, ctx.avals_out)
         )
         ctx = ctx.replace(avals_in=avals_in, avals_out=avals_out)
-        with contextlib.nullcontext() if keeps_mesh else _without_mesh():
+        with contextlib.nullcontext() if keeps_mesh else _without_mesh(), _without_leak_check():
             if isinstance(kernel, ByCompiler):
                 return _lower_by_compiler(kernel, choice.reference, ctx, *args)
             return mlir.lower_fun(kernel)(ctx, *args)
@@ -335,6 +337,11 @@ def _choice_primitive() -> Any:
 def _without_mesh() -> contextlib.AbstractContextManager[Any]:
     """A kernel sees one device's arrays, and Pallas rejects a mesh in their types."""
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def _without_leak_check() -> contextlib.AbstractContextManager[Any]:
+    """Pallas keeps tracers in a kernel's jaxpr. While lowering, none of them is the user's."""
+    return jax.check_tracer_leaks(False)
 
 
 def _target(ctx: Any, is_cuda: bool) -> Target:
@@ -385,7 +392,7 @@ def _lower_by_compiler(function: ByCompiler, reference: Any, ctx: Any, *args: An
         run, in_shardings, out_shardings = function.partition([x.shape for x in arguments], tilings)
 
         def on_shards(*shards: Array) -> list[Array]:
-            with _without_mesh(), tagged(tag):
+            with _without_mesh(), _without_leak_check(), tagged(tag):
                 return run(*shards)
 
         return in_shardings[0].mesh, on_shards, out_shardings, tuple(in_shardings)

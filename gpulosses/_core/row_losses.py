@@ -69,24 +69,23 @@ def as_row_option(reducer: RowReducer, name: str, value: ArrayLike) -> Array:
     return fit_to(name, value, (), reducer.ones.dtype)
 
 
-def stored_dtype(x: ArrayLike) -> Any:
+def stored_dtype(x: Array) -> Any:
     """That in which a kernel reads x. Half precision stays as it is."""
-    dtype = jnp.asarray(x).dtype
-    return dtype if dtype in (jnp.bfloat16, jnp.float16) else jnp.float32
+    return x.dtype if x.dtype in (jnp.bfloat16, jnp.float16) else jnp.float32
 
 
-def takes_gradient_of(x: ArrayLike) -> Need:
+def takes_gradient_of(x: Array) -> Need:
     """A float16 gradient would underflow in the kernel, before a loss scale reached it."""
     return Need(stored_dtype(x) != jnp.float16, "the kernel does not take float16 inputs")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class RowLoss:
     """A loss of two or more rows, and of any options. Those are scalars, or have one entry a row.
 
     Attributes:
         name: for `explain`.
-        given: the rows as the user gave them.
+        given: the rows as the user gave them. Only their types are kept, as this outlives a trace.
         losses: from those arguments, in their compute dtype, to each row's loss. It runs anywhere,
             and gives every derivative.
         formula: from one row of each to its loss and its gradients, in a form that `_mosaic.lanes`
@@ -98,7 +97,7 @@ class RowLoss:
     """
 
     name: str
-    given: Sequence[ArrayLike]
+    given: Sequence[Any]
     losses: Callable[..., Array]
     formula: Callable[..., Sequence[Array]] | None
     implementation: Implementation
@@ -106,6 +105,9 @@ class RowLoss:
     long_row_kernels: Callable[..., list[Kernel]] = lambda *_: []
     max_short_row: int = _MAX_SHORT_ROW
     needs: Sequence[Need] = ()
+
+    def __post_init__(self) -> None:
+        self.given = [jax.typeof(jnp.asarray(x)) for x in self.given]
 
     def in_kernel(self, reducer: RowReducer, *arguments: Array) -> Array | None:
         """The reduced losses, or `None` if no kernel may run. If one was named, it must.
@@ -122,7 +124,7 @@ class RowLoss:
             Need(static_shape(x)[-1] > 0, "the kernel needs rows of at least one entry"),
         ]
         if self.implementation is None:
-            is_stored = reducer.is_contiguous and all(jnp.size(z) == x.size for z in self.given)
+            is_stored = reducer.is_contiguous and all(z.size == x.size for z in self.given)
             needs.append(Need(is_stored, "XLA is faster on a broadcast input or a leading `axis`"))
         rows = [z.astype(stored_dtype(given)) for z, given in zip(rows, self.given, strict=True)]
         if not self._op((), rows, needs).candidates(rows[0]):
@@ -130,7 +132,8 @@ class RowLoss:
         rows = [sharded_with(z, *rows, *options) for z in rows]  # As their gradients will be.
 
         def evaluate(wanted: Positions, scales: Array, kept: Array, *arrays: Array) -> Any:
-            arrays = (*arrays[: len(rows)], scales, kept, *arrays[len(rows) :])
+            rows, options = self._rows_and_rest(arrays)
+            arrays = (*rows, scales, kept, *options)
             return self._op(wanted, arrays)(*arrays)
 
         def scaled(scale: Array, expected: float) -> Array:

@@ -54,12 +54,17 @@ class Inputs(NamedTuple):
     def with_arrays(self, *arrays: Array) -> "Inputs":
         return Inputs._make([*jax.tree.structure(self[:5]).unflatten(arrays), *self[5:]])
 
+    def types(self) -> "Inputs":
+        """For a function that outlives the trace, and so must not keep its arrays."""
+        return self.with_arrays(*map(jax.typeof, self.arrays()))
+
     def statistics(self, row: RowPart, label_logit: PerRow) -> Statistics:
         return Statistics.of(row, label_logit, self.class_weights is not None)
 
     def flatten(self, backend: Callable[["Inputs"], Any]) -> Callable[..., Any]:
         """`backend`, as a function of arrays like these."""
-        return lambda *arrays: backend(self.with_arrays(*arrays))
+        types = self.types()
+        return lambda *arrays: backend(types.with_arrays(*arrays))
 
 
 def row_op(inputs: Inputs, implementation: Implementation, *, partial: bool = False) -> Op:
@@ -80,7 +85,7 @@ def row_op(inputs: Inputs, implementation: Implementation, *, partial: bool = Fa
         run = inputs.flatten(_on_short_rows)
         short = short_row_kernel(kernel.name, run, inputs.logits, needs, MAX_SHORT_ROW)
         kernels.insert(0, short._replace(settings=settings))
-    return Op(in_xla, kernels, _split(inputs, implementation, partial), implementation)
+    return Op(in_xla, kernels, _split(inputs.types(), implementation, partial), implementation)
 
 
 def holding_rows(kernel: Kernel, row_bytes: int) -> list[Kernel]:

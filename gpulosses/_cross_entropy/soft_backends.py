@@ -17,6 +17,7 @@ def long_row_kernels(
     term: Formula | None, x: Logits, y: Logits, with_gradient: bool, needs: Sequence[Need]
 ) -> list[Kernel]:
     """For a `RowLoss`. `term` is what a class adds to a divergence, or `None` for cross-entropy."""
+    is_bfloat16 = x.dtype == y.dtype == jnp.bfloat16
 
     def run(x: Logits, y: Logits, scales: PerRow, kept: Array) -> list[Array]:
         from gpulosses._cross_entropy.soft_kernel import SoftKernel
@@ -26,7 +27,7 @@ def long_row_kernels(
 
     def divergence_wins(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
         """XLA makes one pass too, but its loop over half precision is bound by arithmetic."""
-        if x.dtype == y.dtype == jnp.bfloat16 and shape[-1] >= 2**13:
+        if is_bfloat16 and shape[-1] >= 2**13:
             return has_entries(2**23, shape)
         return Need(False, "XLA is as fast, except on long rows in bfloat16")
 

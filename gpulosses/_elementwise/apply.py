@@ -57,12 +57,14 @@ def apply_formula(
     # The kernel takes only arrays, so `prepare` rebuilds the loss from a flat list of them.
     given = {**inputs, **options, **not_none(where=aggregation.where, weights=aggregation.weights)}
     named = {name: as_real_array(name, x) for name, x in given.items()}
+    # The functions below outlive this trace, so they keep names, and no arrays.
+    names, input_names, is_masked = list(named), list(inputs), aggregation.where is not None
 
     def prepare(
         arrays: Sequence[Array], aggregation: Aggregation
     ) -> tuple[Reducer, Callable[..., Array]]:
-        rest = dict(zip(named, arrays, strict=True))
-        x, *others = as_floats(**{name: rest.pop(name) for name in inputs})
+        rest = dict(zip(names, arrays, strict=True))
+        x, *others = as_floats(**{name: rest.pop(name) for name in input_names})
         where, weights = rest.pop("where", None), rest.pop("weights", None)
         if weights is not None and "weight_scale" in rest:
             weights = fit_like(x, "weights", weights) * rest.pop("weight_scale")
@@ -91,12 +93,13 @@ def apply_formula(
         return reduced()
     if reducer.weight_scale is not None:
         named["weight_scale"] = reducer.weight_scale
+        names.append("weight_scale")
 
     def wins(shape: tuple[int, ...], *_: tuple[int, ...]) -> Need:
         threshold = _WINS_FROM_IF_PADDED if pads_sum(math.prod(shape)) else kernel_wins_from
         if threshold is None:
             return Need(False, "XLA is as fast with this dtype")
-        return has_entries(threshold * (1 if aggregation.where is None else _MASK_PENALTY), shape)
+        return has_entries(threshold * (_MASK_PENALTY if is_masked else 1), shape)
 
     # The rows of a batch would not be aligned for the kernel's loads, so `vmap` is a loop.
     run = jax.custom_batching.sequential_vmap(in_kernel)

@@ -88,25 +88,26 @@ class OutputLayer:
         """Of a layer from `cast` or `widened`."""
         is_cast = self.kernel.dtype == self.dtype
         features = features.astype(self.dtype) if is_cast else self._rounded(features)
-        multiply = functools.partial(self.multiply, axes=(-1, 1 - self.class_axis))
+        multiply = functools.partial(self._types().multiply, axes=(-1, 1 - self.class_axis))
         product = self._with_clean_derivatives(multiply, lambda *x: multiply(*x[:2]), features)
         product = product if self.bias is None else product + _as_row(self.bias, product)
         return self._where_unmasked(product, 0)
 
     def features_gradient(self, d_products: Logits) -> Features:
         """A masked class adds 0 times its weights. If that is NaN, this runs again without them."""
-        multiply = functools.partial(self.multiply, axes=(-1, self.class_axis))
+        like = self._types()
+        multiply = functools.partial(like.multiply, axes=(-1, self.class_axis))
         # A clean copy of a strip of the kernel takes less memory than the block's logits.
         num_rows = math.prod(static_shape(d_products)[:-1])
         width = min(self.width, max(num_rows // 4, 1))
 
         def unless_spoiled(d_products: Logits, kernel: Array, mask: Array) -> Features:
             def redo(index: Array, result: Features) -> Features:
-                strip = lax.dynamic_slice_in_dim(kernel, index * width, width, 1 - self.class_axis)
-                part = multiply(d_products, self._clean(strip, mask))
+                strip = lax.dynamic_slice_in_dim(kernel, index * width, width, 1 - like.class_axis)
+                part = multiply(d_products, like._clean(strip, mask))
                 return lax.dynamic_update_slice_in_dim(result, part, index * width, -1)
 
-            result, num_strips = multiply(d_products, kernel), ceil_div(self.width, max(width, 1))
+            result, num_strips = multiply(d_products, kernel), ceil_div(like.width, max(width, 1))
             return lax.fori_loop(0, jnp.where(jnp.isnan(result).any(), num_strips, 0), redo, result)
 
         return self._with_clean_derivatives(multiply, unless_spoiled, d_products)
@@ -136,6 +137,10 @@ class OutputLayer:
             left, right, axes, precision=self.precision, preferred_element_type=dtype
         )
 
+    def _types(self) -> "OutputLayer":
+        """For a derivative rule, which outlives the trace, and so must not keep the arrays."""
+        return jax.tree.map(jax.typeof, self)
+
     def _where_unmasked(self, x: Logits, otherwise: float) -> Logits:
         mask = self.class_mask
         return x if mask is None else jnp.where(_as_row(mask, x), x, otherwise)
@@ -150,9 +155,10 @@ class OutputLayer:
         """
         if self.class_mask is None:
             return multiply(x, self.kernel)
+        clean = self._types()._clean
 
         def reference(x: Array, kernel: Array, mask: Array) -> Array:
-            return multiply(x, self._clean(kernel, mask))
+            return multiply(x, clean(kernel, mask))
 
         return with_derivatives_of(reference, with_mask)(x, self.kernel, self.class_mask)
 
