@@ -95,6 +95,22 @@ def test_map_that_is_linear_only_over_the_reals_on_two_devices():
     assert_close(norms(matrices), true_norm(np.block([matrices.real, matrices.imag])), 1e-6)
 
 
+def test_map_that_splits_its_input_between_devices():
+    matrix = gaussian(6, 8)
+    mesh = jax.make_mesh((2,), ("columns",), (AxisType.Auto,), devices=jax.devices("cpu"))
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(None, "columns"), P("columns")), out_specs=P())
+    def product(weight, x):
+        return jax.lax.psum(weight @ x, "columns")
+
+    def norm(weight):
+        return operator_norm(lambda x: product(weight, x), np.zeros(8, "float32"), key=KEY)
+
+    value, gradient = jax.jit(jax.value_and_grad(norm))(matrix)
+    assert_close(value, true_norm(matrix), 1e-6)
+    np.testing.assert_allclose(gradient, true_gradient(matrix), atol=1e-4)
+
+
 @pytest.mark.across_versions
 def test_pytrees_and_real_to_complex_maps():
     def linear(x):
