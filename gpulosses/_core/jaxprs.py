@@ -1,7 +1,8 @@
 """Running a traced function step by step. Like `compat`, it imports JAX's internals late."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 _FOLDED = ("convert_element_type", "abs", "neg", "sqrt", "add", "sub", "mul", "div", "eq", "lt")
 
 
@@ -95,7 +97,7 @@ def follow(
 
     def enter(step: Any, inputs: list[Any], scope: str) -> list[Any]:
         name, params = step.primitive.name, step.params
-        if name in ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"):
+        if name in _CALLS:
             body = params["jaxpr" if "jaxpr" in params else "call_jaxpr"]
             return run(body, inputs, f"{scope}/{params.get('name', '')}".strip("/"))
         if written_out := {"scan": _unrolled, "cond": _every_branch}.get(name):
@@ -111,6 +113,34 @@ def follow(
 def is_number(x: Any) -> bool:
     """Whether a value from `follow` is one number that is known while tracing, of any shape."""
     return isinstance(x, np.ndarray) and x.size > 0 and (x.size == 1 or not any(x.strides))
+
+
+def collective_axes(function: Callable[[Array], Array], x: Array) -> set[Hashable]:
+    """The named axes, bound outside `function`, along which it exchanges what it makes from x.
+
+    Inside a loop or a branch that uses x, every input counts as made from x.
+    """
+    from jax.extend.core import jaxprs_in_params
+
+    def names_in(jaxpr: Any, are_from_x: Sequence[bool]) -> Iterator[Hashable]:
+        from_x = {id(v) for v in itertools.compress(jaxpr.invars, are_from_x)}
+        for step in jaxpr.eqns:
+            name, params = step.primitive.name, step.params
+            if not any(uses := [id(v) in from_x for v in step.invars]):
+                continue
+            from_x.update(map(id, step.outvars))
+            if name != "pvary":  # That one changes only a type.
+                yield from jax.tree.leaves([params.get("axes"), params.get("axis_name")])
+            for body in jaxprs_in_params(params):
+                yield from names_in(body, uses if name in _CALLS else [True] * len(body.invars))
+
+    def spans_several(axis: Hashable) -> bool:
+        try:
+            return not isinstance(axis, int) and lax.axis_size(axis) > 1
+        except NameError:  # The function binds this name itself.
+            return False
+
+    return set(filter(spans_several, names_in(jax.make_jaxpr(function)(x).jaxpr, [True])))
 
 
 def _read(values: dict[Any, Any], x: Any) -> Any:

@@ -1,6 +1,7 @@
 """The top singular vectors of a linear function, by the Lanczos method."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,9 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from gpulosses._core.callers import frames_to_user
 from gpulosses._core.compat import hoist_constants, in_mesh, vary_with
+from gpulosses._core.jaxprs import collective_axes
 from gpulosses._core.sharding import explicit_mesh, gathered
 from gpulosses._spectral.scaling import (
     as_inexact,
@@ -40,12 +43,24 @@ def top_by_lanczos(
     image = flat(start)
     start = vary_with(start, image)
     with in_mesh(explicit_mesh(image)):
+        _warn_of_collectives(flat, start)
         apply, weights = _linear_part(_batched_like(image, flat), start)
 
         def find(*arrays: Array) -> Singular:
             return _lanczos(functools.partial(apply, *arrays[:-1]), arrays[-1], num_steps)
 
         return differentiable(find, apply)(*weights, start)
+
+
+def _warn_of_collectives(function: Linear, x: Array) -> None:
+    """The iteration's inner products see one device's x, and nothing says how the rest relate."""
+    if axes := collective_axes(function, x):
+        warnings.warn(
+            f"The norm may be wrong: the function has a collective, such as `psum`, over "
+            f"{', '.join(sorted(map(repr, axes)))}, but each member of that axis iterates alone. "
+            "Wrap only the function in `shard_map` or `vmap`, and take its norm outside.",
+            stacklevel=1 + frames_to_user(),
+        )
 
 
 def _batched_like(image: Array, function: Linear) -> Linear:

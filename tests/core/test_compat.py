@@ -183,6 +183,25 @@ def test_follow():
     assert jaxprs.follow(function, [Named("x")], Named, apply) == ["mul(sin(mul(sin(x), 9)), 4)"]
 
 
+def test_collective_axes():
+    def ring(x):
+        def step(total, _):
+            return jax.lax.ppermute(total, "rows", [(0, 1), (1, 0)]) + x, None
+
+        return jax.lax.scan(step, jnp.zeros(3), length=2)[0]
+
+    def check(weight):
+        def axes(function):
+            return jaxprs.collective_axes(function, jnp.ones(3))
+
+        assert axes(ring) == axes(jax.jit(lambda x: jax.lax.psum(x, "rows"))) == {"rows"}
+        assert not axes(jax.jit(lambda x: x.sum() * jax.lax.psum(weight, "rows")))
+        assert not axes(lambda x: x * jax.lax.axis_index("rows").astype(x.dtype))
+        assert not axes(lambda x: jax.lax.psum(x, "single"))
+
+    jax.vmap(jax.vmap(check, axis_name="single"), axis_name="rows")(jnp.ones((2, 1)))
+
+
 def test_is_number():
     assert jaxprs.is_number(np.broadcast_to(2.0, (3, 4))) and jaxprs.is_number(np.ones(()))
     assert not any(map(jaxprs.is_number, [np.ones(2), np.ones(0), jnp.ones(())]))

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from gpulosses import convolution_norm_bound, operator_norm
 from tests.compare import assert_close
+from tests.meshes import mesh_of
 from tests.spectral.matrices import gaussian, true_gradient, true_norm
 from tests.spectral.test_spectral_norm import curvature, true_curvature
 
@@ -95,6 +96,7 @@ def test_map_that_is_linear_only_over_the_reals_on_two_devices():
     assert_close(norms(matrices), true_norm(np.block([matrices.real, matrices.imag])), 1e-6)
 
 
+@pytest.mark.filterwarnings("error:The norm may be wrong")
 def test_map_that_splits_its_input_between_devices():
     matrix = gaussian(6, 8)
     mesh = jax.make_mesh((2,), ("columns",), (AxisType.Auto,), devices=jax.devices("cpu"))
@@ -109,6 +111,41 @@ def test_map_that_splits_its_input_between_devices():
     value, gradient = jax.jit(jax.value_and_grad(norm))(matrix)
     assert_close(value, true_norm(matrix), 1e-6)
     np.testing.assert_allclose(gradient, true_gradient(matrix), atol=1e-4)
+
+
+def norms_of_shards(product, shards):
+    def norm(shard):
+        return operator_norm(lambda x: product(shard, x), np.zeros(4, "float32"), key=KEY)[None]
+
+    return jax.shard_map(norm, mesh=mesh_of(), in_specs=P("batch"), out_specs=P("batch"))(shards)
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [
+        lambda y: jax.lax.psum(y, "batch"),
+        lambda y: jax.lax.all_gather(y, "batch"),
+        lambda y: jax.lax.ppermute(y, "batch", [(0, 1)]),
+        lambda y: jax.lax.psum_scatter(y, "batch", tiled=True),
+        lambda y: jax.lax.all_to_all(y, "batch", 0, 0, tiled=True),
+    ],
+)
+@pytest.mark.across_versions
+def test_collective_on_the_input_warns(collective):
+    with pytest.warns(UserWarning, match="collective, such as `psum`, over 'batch'") as caught:
+        jax.eval_shape(
+            lambda w: norms_of_shards(lambda w, x: collective(w @ x), w), gaussian(16, 4)
+        )
+    assert [x.filename for x in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error:The norm may be wrong")
+@pytest.mark.across_versions
+def test_gathered_weight_is_quiet():
+    product = jax.jit(lambda shard, x: jax.lax.all_gather(shard, "batch", tiled=True) @ x)
+    matrix = gaussian(16, 4)
+    norms = jax.jit(lambda shards: norms_of_shards(product, shards))(matrix)
+    np.testing.assert_allclose(norms, true_norm(matrix), rtol=1e-6)
 
 
 @pytest.mark.across_versions
