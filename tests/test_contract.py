@@ -104,9 +104,11 @@ def no_compilation():
 @contextlib.contextmanager
 def checking_leaks():
     gc.freeze()  # Or JAX would search every older object, after each of many traces.
-    with jax.checking_leaks():
-        yield
-    gc.unfreeze()
+    try:
+        with jax.checking_leaks():
+            yield
+    finally:
+        gc.unfreeze()
 
 
 def test_no_loss_is_left_out():

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -116,23 +116,36 @@ def is_number(x: Any) -> bool:
 
 
 def collective_axes(function: Callable[[Array], Array], x: Array) -> set[Hashable]:
-    """The named axes, bound outside `function`, along which it exchanges what it makes from x.
-
-    Inside a loop or a branch that uses x, every input counts as made from x.
-    """
+    """The named axes, bound outside `function`, along which it exchanges what it makes from x."""
     from jax.extend.core import jaxprs_in_params
 
-    def names_in(jaxpr: Any, are_from_x: Sequence[bool]) -> Iterator[Hashable]:
-        from_x = {id(v) for v in itertools.compress(jaxpr.invars, are_from_x)}
+    names: set[Hashable] = set()
+
+    def visit(jaxpr: Any, are_from_x: list[bool]) -> list[bool]:
+        """From which inputs are made from x, to which outputs are."""
+        from_x = set(map(id, itertools.compress(jaxpr.invars, are_from_x)))
         for step in jaxpr.eqns:
-            name, params = step.primitive.name, step.params
-            if not any(uses := [id(v) in from_x for v in step.invars]):
-                continue
-            from_x.update(map(id, step.outvars))
-            if name != "pvary":  # That one changes only a type.
-                yield from jax.tree.leaves([params.get("axes"), params.get("axis_name")])
-            for body in jaxprs_in_params(params):
-                yield from names_in(body, uses if name in _CALLS else [True] * len(body.invars))
+            if any(inputs := [id(v) in from_x for v in step.invars]):
+                from_x.update(map(id, itertools.compress(step.outvars, enter(step, inputs))))
+        return [id(v) in from_x for v in jaxpr.outvars]
+
+    def enter(step: Any, inputs: list[bool]) -> list[bool]:
+        name, bodies = step.primitive.name, list(jaxprs_in_params(step.params))
+        if name in _CALLS:
+            return visit(bodies[0], inputs)
+        if name == "cond":
+            return list(map(any, zip(*(visit(body, inputs[1:]) for body in bodies), strict=True)))
+        if name == "scan":
+            # x can reach a part of the carry only after some iterations.
+            carry, outputs = _carry_positions(step), visit(bodies[0], inputs)
+            reached = [i for i, output in zip(carry, outputs, strict=False) if output]
+            following = [was or i in reached for i, was in enumerate(inputs)]
+            return outputs if following == inputs else enter(step, following)
+        for body in bodies:
+            visit(body, [True] * len(body.invars))
+        if name != "pvary":  # That one changes only a type.
+            names.update(jax.tree.leaves([step.params.get("axes"), step.params.get("axis_name")]))
+        return [True] * len(step.outvars)
 
     def spans_several(axis: Hashable) -> bool:
         try:
@@ -140,7 +153,8 @@ def collective_axes(function: Callable[[Array], Array], x: Array) -> set[Hashabl
         except NameError:  # The function binds this name itself.
             return False
 
-    return set(filter(spans_several, names_in(jax.make_jaxpr(function)(x).jaxpr, [True])))
+    visit(jax.make_jaxpr(function)(x).jaxpr, [True])
+    return set(filter(spans_several, names))
 
 
 def _read(values: dict[Any, Any], x: Any) -> Any:
@@ -171,15 +185,22 @@ def _bind(step: Any, *inputs: Any) -> list[Array]:
     return list(outputs) if step.primitive.multiple_results else [outputs]
 
 
+def _carry_positions(scan: Any) -> range:
+    """Among its inputs. What is scanned over or stacked comes last, with one axis more outside."""
+    body = scan.params["jaxpr"]
+    num_whole, num_carried = (
+        sum(x.aval.ndim == y.ndim for x, y in zip(outside, inside, strict=True))
+        for outside, inside in [(scan.invars, body.in_avals), (scan.outvars, body.out_avals)]
+    )
+    return range(num_whole - num_carried, num_whole)
+
+
 def _unrolled(scan: Any, *inputs: Array) -> list[Array]:
-    """What is scanned over or stacked has one axis more outside the body. It comes last."""
     from jax.extend.core import jaxpr_as_fun
 
     body, order = scan.params["jaxpr"], -1 if scan.params["reverse"] else 1
-    num_whole = sum(x.ndim == y.ndim for x, y in zip(inputs, body.in_avals, strict=True))
-    results = zip(scan.outvars, body.out_avals, strict=True)
-    num_carried = sum(x.aval.ndim == y.ndim for x, y in results)
-    num_constants = num_whole - num_carried
+    positions = _carry_positions(scan)
+    num_constants, num_carried, num_whole = positions.start, len(positions), positions.stop
     constants, carry = inputs[:num_constants], inputs[num_constants:num_whole]
     rows = []
     for index in range(scan.params["length"])[::order]:

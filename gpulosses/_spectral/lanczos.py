@@ -56,8 +56,8 @@ def _warn_of_collectives(function: Linear, x: Array) -> None:
     """The iteration's inner products see one device's x, and nothing says how the rest relate."""
     if axes := collective_axes(function, x):
         warnings.warn(
-            f"The norm may be wrong: the function has a collective, such as `psum`, over "
-            f"{', '.join(sorted(map(repr, axes)))}, but each member of that axis iterates alone. "
+            "The norm may be wrong: the function has a collective, such as `psum`, over "
+            f"{', '.join(sorted(map(repr, axes)))}, but the norm is taken one shard at a time. "
             "Wrap only the function in `shard_map` or `vmap`, and take its norm outside.",
             stacklevel=1 + frames_to_user(),
         )

@@ -27,7 +27,8 @@ def operator_norm(
 
     Args:
         linear_fn: a function of one argument. A bias is ignored, and a function that JAX cannot
-            transpose raises an error. An Equinox module is run in float32 at least.
+            transpose raises an error. An Equinox module is run in float32 at least. Inside
+            `shard_map`, a collective such as `psum` on what it makes from x gets a warning.
         example_input: gives x's shape and dtype: an array, a `jax.ShapeDtypeStruct`, or a pytree.
         key: draws the starting vector.
         num_steps: how many Lanczos steps to take. Each calls the function and its adjoint once, and

@@ -199,7 +199,23 @@ def test_collective_axes():
         assert not axes(lambda x: x * jax.lax.axis_index("rows").astype(x.dtype))
         assert not axes(lambda x: jax.lax.psum(x, "single"))
 
+        def layer(x, row):
+            x, row = jax.jit(lambda x, row: (2 * x, 2 * row))(x, row)
+            return x * jax.lax.psum(row, "rows"), None
+
+        def branch(function):
+            return lambda x: jax.lax.cond(weight > 0, function, lambda x: x, x)
+
+        assert not axes(branch(lambda x: jax.lax.scan(layer, x, weight * jnp.ones(2))[0]))
+        assert axes(branch(ring)) == {"rows"}
+
     jax.vmap(jax.vmap(check, axis_name="single"), axis_name="rows")(jnp.ones((2, 1)))
+
+    @jax.shard_map(mesh=mesh_of(), in_specs=P("batch"), out_specs=None)
+    def check_cast_to_varying(shard):
+        assert not jaxprs.collective_axes(lambda x: x * shard, jnp.ones(1))
+
+    jax.eval_shape(check_cast_to_varying, np.ones(4, "float32"))
 
 
 def test_is_number():
