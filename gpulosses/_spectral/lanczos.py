@@ -67,11 +67,12 @@ def _batched_like(image: Array, function: Linear) -> Linear:
     """Whenever `vmap` batches `image`, it now batches the inputs of `function` and its adjoint.
 
     On a mesh, JAX cannot transpose a grouped convolution and then batch its weight alone.
+    `batched_with` would work too, but its transpose leaves XLA more to run under `vmap`.
     """
     empty = lax.stop_gradient(image[:0].real)
 
     def batched(x: Array) -> Array:
-        return x * jnp.prod(empty).astype(x.dtype)  # That is 1, and XLA removes it.
+        return x * jnp.prod(empty).astype(x.dtype)  # An empty product is 1.
 
     return lambda x: batched(function(batched(x)))
 

@@ -14,6 +14,7 @@ from gpulosses import softmax_cross_entropy_with_integer_labels as cross_entropy
 from tests import kernels
 from tests.compare import assert_close, in_a_scan, in_float64, repeats_one_label
 from tests.kernels import on_gpu
+from tests.meshes import mesh_of
 
 pytestmark = repeats_one_label
 
@@ -305,7 +306,7 @@ def test_long_rows_on_two_devices():
     loss = functools.partial(cross_entropy, ignore_index=-100, reduction="sum")
     truth = jax.value_and_grad(textbook)(logits, labels, reduction="sum")
     for axis_type in AxisType.Auto, AxisType.Explicit:
-        mesh = jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
+        mesh = mesh_of(axis_type, batch=2)
         sharded = jax.device_put((logits, labels), NamedSharding(mesh, P("batch")))
         summed = jax.shard_map(
             lambda *local: jax.lax.psum(loss(*local), "batch"), in_specs=P("batch"), out_specs=P()

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from gpulosses import convolution_norm_bound, operator_norm
@@ -91,7 +90,7 @@ def test_map_that_is_linear_only_over_the_reals_on_two_devices():
             None
         ]
 
-    mesh = jax.make_mesh((2,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = mesh_of(batch=2)
     norms = jax.jit(jax.shard_map(norm, mesh=mesh, in_specs=P("batch"), out_specs=P("batch")))
     assert_close(norms(matrices), true_norm(np.block([matrices.real, matrices.imag])), 1e-6)
 
@@ -99,7 +98,7 @@ def test_map_that_is_linear_only_over_the_reals_on_two_devices():
 @pytest.mark.filterwarnings("error:The norm may be wrong")
 def test_map_that_splits_its_input_between_devices():
     matrix = gaussian(6, 8)
-    mesh = jax.make_mesh((2,), ("columns",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = mesh_of(columns=2)
 
     @jax.shard_map(mesh=mesh, in_specs=(P(None, "columns"), P("columns")), out_specs=P())
     def product(weight, x):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gpulosses import spectral_norm, spectral_normalize
@@ -12,6 +12,7 @@ from gpulosses._spectral import squaring
 from tests import kernels
 from tests.compare import assert_close, in_a_scan
 from tests.kernels import on_gpu
+from tests.meshes import mesh_of
 from tests.spectral.matrices import gaussian, hard, true_gradient, true_norm, widen
 
 
@@ -206,7 +207,7 @@ def test_normalize():
 
 def test_batch_on_two_devices():
     matrices = gaussian(4, 5, 3)
-    mesh = jax.make_mesh((2,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = mesh_of(batch=2)
     mapped = jax.shard_map(everything, mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
     sharded = jax.device_put(matrices, NamedSharding(mesh, P("batch")))
     for norm, *_, gradient in everything(sharded), jax.jit(mapped)(sharded):
